@@ -7,13 +7,7 @@ const NESTED: &str = "[kubernetes]\npod_vif_driver = nested-macvlan";
 
 /// Returns a world that has not been started, whose only node is a VM.
 fn with_member(options: &[&str]) -> World {
-    let world = World::of_member(Release(29, 0, 0), &[&[PODS_ONLY, NESTED], options].concat());
-    for name in ["node1", "node2"] {
-        world.node(name).stop();
-        world.kube.delete("nodes", name);
-    }
-    world.add_nested_node("nested", "nested-macvlan");
-    world
+    World::of_member(Release(29, 0, 0), &[&[PODS_ONLY, NESTED], options].concat()).with_only_a_vm("nested-macvlan")
 }
 
 /// The collector is off, so the pod's reconciler must finish a deletion that a fault has interrupted.

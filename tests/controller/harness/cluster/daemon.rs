@@ -41,7 +41,11 @@ impl Machine {
             (None, None) => return json!({}),
         };
         let chooses = self.chooses_ports.then_some(true);
-        json!({"neutronHost": host, "backend": backend, "version": "simulated", "healthPort": 8090, "choosesPorts": chooses})
+        let ipvlan = (self.has_ipvlan && self.host.is_none()).then_some(true);
+        json!({
+            "neutronHost": host, "backend": backend, "version": "simulated", "healthPort": 8090,
+            "choosesPorts": chooses, "ipvlan": ipvlan,
+        })
     }
 
     /// Plugs or unplugs the node's own port. While the controller asks for neither, there is nothing to report.

@@ -20,6 +20,8 @@ pub struct Machine {
     pub daemon_runs: bool,
     /// Whether the daemon chooses ports itself, which that of release 11.0.0 does not.
     pub chooses_ports: bool,
+    /// Whether the daemon can give pods an ipvlan, which that of release 11.0.0 cannot.
+    pub has_ipvlan: bool,
     pub kube_proxy_runs: bool,
     /// The node's own port, while it is plugged.
     pub own_port: Option<String>,
@@ -73,6 +75,16 @@ impl World {
         node
     }
 
+    /// Replaces the two nodes of a new world with one VM, which is called `nested`.
+    pub fn with_only_a_vm(self, driver: &str) -> Self {
+        for name in ["node1", "node2"] {
+            self.node(name).stop();
+            self.kube.delete("nodes", name);
+        }
+        self.add_nested_node("nested", driver);
+        self
+    }
+
     pub(in crate::harness) fn register_node(&self, name: &str, host: &str, addresses: &[&str]) -> Node<'_> {
         let machine = Machine {
             name: name.into(),
@@ -82,6 +94,7 @@ impl World {
             kubelet_runs: true,
             daemon_runs: true,
             chooses_ports: true,
+            has_ipvlan: true,
             kube_proxy_runs: false,
             own_port: None,
             sandboxes: BTreeMap::new(),
@@ -142,6 +155,11 @@ impl Node<'_> {
     /// Call this before the controller starts, because a daemon never takes its report back.
     pub fn use_released_daemon(&self) {
         self.change(|machine| machine.chooses_ports = false);
+    }
+
+    /// Call this with `false` before the controller starts.
+    pub fn set_ipvlan(&self, has_ipvlan: bool) {
+        self.change(|machine| machine.has_ipvlan = has_ipvlan);
     }
 
     pub fn set_kube_proxy(&self, runs: bool) {

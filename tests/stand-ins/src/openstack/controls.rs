@@ -73,7 +73,7 @@ impl OpenStack {
     }
 
     /// Takes an extension from Neutron, with its calls and fields. It must be `qos`, `dns-integration`, `trunk`,
-    /// `address-scope` or `stateful-security-group`.
+    /// `address-scope`, `stateful-security-group` or `router-enable-snat`.
     pub fn remove_extension(&self, alias: &str) {
         extensions::remove(&mut self.lock(), alias);
     }

@@ -72,6 +72,12 @@ impl Store {
         Ok(row)
     }
 
+    /// The ids of the rows that the open transaction has added.
+    pub fn added(&self, kind: Kind) -> Vec<String> {
+        let added = self.undo.iter().filter(|((of, _), old)| *of == kind && old.is_none());
+        added.map(|((_, id), _)| id.clone()).collect()
+    }
+
     pub fn commit(&mut self) {
         self.undo.clear();
     }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::subnets::range;
 use super::{invalid_field, invalid_input, ports};
+use crate::openstack::Release;
 use crate::openstack::call::{Call, Caller, Refusal, Reply, Result};
 use crate::openstack::cloud::Cloud;
 use crate::openstack::fields::{Fields, fill};
@@ -44,7 +45,24 @@ pub fn pools(subnet: &Value) -> Vec<RangeInclusive<u128>> {
 
 pub fn used(cloud: &Cloud, subnet: &str) -> usize {
     let from_first = cloud.store.table(Kind::IpAllocation).range(subnet.to_owned()..);
-    from_first.take_while(|(key, _)| key.starts_with(subnet)).count()
+    from_first.take_while(|(key, _)| key.starts_with(subnet)).filter(|(_, row)| !row.is("_is_lost")).count()
+}
+
+/// When a bulk create cannot get an address, older releases keep those that it has got so far. No port has them, and
+/// they still count as free.
+pub fn abandon_bulk(cloud: &mut Cloud, refusal: &Refusal) {
+    let loses_addresses = matches!(
+        cloud.options.neutron,
+        Release(20, ..5, _) | Release(21, ..2, _) | Release(22, 0, _) | Release(23, 0, 0)
+    );
+    if loses_addresses && refusal.kind.starts_with("IpAddress") {
+        let taken = cloud.store.added(Kind::IpAllocation);
+        cloud.store.roll_back();
+        for id in taken {
+            cloud.store.put(Kind::IpAllocation, json!({"id": id, "_is_lost": true}));
+        }
+        cloud.store.commit();
+    }
 }
 
 /// Gives a port that holds no address those that `wanted` asks for. With null, it gets one of each family that its

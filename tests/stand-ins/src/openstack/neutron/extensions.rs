@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 use crate::openstack::call::{Refusal, Reply, Result};
 use crate::openstack::cloud::Cloud;
 use crate::openstack::fields::{Fields, take};
+use crate::openstack::{Backend, Release};
 
-const ALWAYS: [&str; 12] = [
+const ALWAYS: [&str; 13] = [
     "agent",
     "allowed-address-pairs",
     "binding",
@@ -17,6 +18,7 @@ const ALWAYS: [&str; 12] = [
     "revision-if-match",
     "router",
     "security-group",
+    "security-groups-rules-belongs-to-default-sg",
     "standard-attr-tag",
     "subnet_allocation",
 ];
@@ -28,10 +30,11 @@ struct Optional {
     field: Option<&'static str>,
 }
 
-const OPTIONAL: [Optional; 5] = [
+const OPTIONAL: [Optional; 6] = [
     Optional { alias: "address-scope", path: Some("address-scopes"), field: Some("address_scope_id") },
     Optional { alias: "dns-integration", path: None, field: Some("dns_name") },
     Optional { alias: "qos", path: Some("qos"), field: Some("qos_policy_id") },
+    Optional { alias: "router-enable-snat", path: None, field: None },
     Optional { alias: "stateful-security-group", path: None, field: Some("stateful") },
     Optional { alias: "trunk", path: Some("trunks"), field: Some("trunk_details") },
 ];
@@ -42,7 +45,13 @@ pub fn remove(cloud: &mut Cloud, alias: &str) {
 }
 
 pub fn list(cloud: &Cloud) -> Reply {
-    let aliases = ALWAYS.into_iter().chain(OPTIONAL.iter().map(|extension| extension.alias));
+    let release = cloud.options.neutron;
+    let is_in_release = |alias: &&str| match *alias {
+        "security-groups-rules-belongs-to-default-sg" => release >= Release(24, 0, 0),
+        "router-enable-snat" => release >= Release(28, 0, 0) && cloud.options.backend == Backend::Ovn,
+        _ => true,
+    };
+    let aliases = ALWAYS.into_iter().chain(OPTIONAL.iter().map(|extension| extension.alias)).filter(is_in_release);
     let present = aliases.filter(|alias| !cloud.neutron.removed_extensions.contains(alias));
     Reply::under(200, "extensions", present.map(|alias| json!({"alias": alias})).collect())
 }

@@ -126,7 +126,11 @@ fn create_all(cloud: &mut Cloud, caller: &Caller, call: &Call<'_>, kind: Kind) -
     }
     let mut made = Vec::new();
     for given in requests {
-        let id = create(cloud, caller, kind, given)?;
+        let id = create(cloud, caller, kind, given).inspect_err(|refusal| {
+            if bulk.is_some() && kind == Kind::Port {
+                addresses::abandon_bulk(cloud, refusal);
+            }
+        })?;
         made.push(render(cloud, caller, kind, &id)?);
     }
     Ok(match bulk {

@@ -14,6 +14,9 @@ pub fn can_see(cloud: &Cloud, caller: &Caller, kind: Kind, row: &Value) -> bool 
     }
     match kind {
         Kind::Network | Kind::Subnet | Kind::Port if caller.acts_as("service") => true,
+        Kind::Port => {
+            cloud.store.get(Kind::Network, row.text("network_id")).is_ok_and(|it| it["project_id"] == caller.project)
+        }
         Kind::Subnet => visible(cloud, caller, Kind::Network, row.text("network_id")).is_ok(),
         _ => row.is("shared") || row.is("router:external"),
     }

@@ -4,15 +4,19 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{addresses, binding, floating_ips, invalid_field, new_row, policy, qos, security_groups, sorted_texts};
+use super::{
+    addresses, binding, floating_ips, invalid_field, invalid_input, new_row, policy, qos, security_groups, sorted_texts,
+};
 use crate::openstack::call::{Caller, Refusal, Result};
 use crate::openstack::cloud::Cloud;
 use crate::openstack::fields::{Fields, changed};
 use crate::openstack::kind::Kind;
+use crate::openstack::{Backend, Release};
 
 pub(super) const ROUTER_INTERFACE: &str = "network:router_interface";
 pub(super) const ROUTER_GATEWAY: &str = "network:router_gateway";
 pub(super) const FLOATING_IP: &str = "network:floatingip";
+const METADATA: &str = "network:distributed";
 
 const WRITABLE: [&str; 13] = [
     "name",
@@ -35,7 +39,7 @@ pub(super) fn is_router_interface(port: &Value) -> bool {
 }
 
 pub(super) fn goes_with_its_network(port: &Value) -> bool {
-    ["network:dhcp", "network:distributed"].contains(&port.text("device_owner"))
+    ["network:dhcp", METADATA].contains(&port.text("device_owner"))
 }
 
 pub fn create(cloud: &mut Cloud, caller: &Caller, given: &Value) -> Result<String> {
@@ -80,6 +84,7 @@ pub(super) fn updated(cloud: &mut Cloud, caller: &Caller, old: &Value, changes: 
     if has_moved || port["binding:vif_type"] == "binding_failed" {
         binding::bind(cloud, &mut port);
     }
+    check_macs_of_pairs(cloud, &port)?;
     Ok(port)
 }
 
@@ -137,6 +142,7 @@ fn normalize(cloud: &Cloud, caller: &Caller, port: &mut Value, given: &Value) ->
     }
     if given.has("allowed_address_pairs") {
         port["allowed_address_pairs"] = address_pairs(cloud, port)?;
+        check_pairs_spare_metadata(cloud, port)?;
     }
     if given.has("dns_name") {
         port["dns_name"] = dns_name(given.text("dns_name"))?.into();
@@ -184,6 +190,43 @@ fn address_pairs(cloud: &Cloud, port: &Value) -> Result<Value> {
         }
     }
     Ok(pairs.into_iter().map(|(mac, address)| json!({"mac_address": mac, "ip_address": address})).collect())
+}
+
+/// A few releases refuse a pair whose prefix contains an address of OVN's metadata port.
+fn check_pairs_spare_metadata(cloud: &Cloud, port: &Value) -> Result<()> {
+    if !matches!(
+        cloud.options.neutron,
+        Release(24, 2, 1..) | Release(25, 2, 1) | Release(26, 0, 2) | Release(27, 0, ..2)
+    ) {
+        return Ok(());
+    }
+    let on_network = cloud.store.with(Kind::Port, "network_id", port.text("network_id"));
+    let metadata = on_network.filter(|other| other["device_owner"] == METADATA);
+    let prefixes = Vec::from_iter(port.items("allowed_address_pairs").iter().filter_map(|it| it.prefix("ip_address")));
+    let mut addresses = metadata.flat_map(|other| other.items("fixed_ips")).filter_map(|ip| ip.address("ip_address"));
+    match addresses.find(|address| prefixes.iter().any(|prefix| prefix.contains(address))) {
+        Some(address) => Err(invalid_input(format!(
+            "IP addresses '{address}' already used by the '{METADATA}' port(s) in the same network"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Since Neutron 28.0.1, ML2/OVN refuses every update of a bound port that has a pair with another MAC address, unless
+/// that is one of VRRP's.
+fn check_macs_of_pairs(cloud: &Cloud, port: &Value) -> Result<()> {
+    let checks = cloud.options.backend == Backend::Ovn && cloud.options.neutron >= Release(28, 0, 1);
+    let mut macs = port.items("allowed_address_pairs").iter().map(|pair| pair.text("mac_address"));
+    match macs.find(|mac| port["mac_address"] != *mac && !mac.starts_with("00:00:5e:00:0")) {
+        Some(mac) if checks && binding::is_bound(port) => {
+            let message = format!(
+                "Virtual MAC address {mac} in allowed address pair does not belong to the RFC 5798 VRRP virtual MAC \
+                 ranges (00:00:5e:00:01:XX for IPv4 or 00:00:5e:00:02:XX for IPv6)."
+            );
+            Err(Refusal::new(400, "InvalidVirtualMACAddress", message))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn dns_name(given: &str) -> Result<String> {
