@@ -23,6 +23,7 @@ from scale.octavia import VERSIONS, Octavia
 from scale.table import Refusal, Table
 
 OCTAVIA = "/load-balancer"
+EXTENSIONS = ["security-groups-rules-belongs-to-default-sg", "stateful-security-group"]
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class Cloud:
             case "GET", "network-ip-availabilities", key:
                 return 200, {"network_ip_availability": neutron.availability(key)}
             case "GET", "extensions":
-                return 200, {"extensions": [{"alias": "stateful-security-group"}]}
+                return 200, {"extensions": [{"alias": alias} for alias in EXTENSIONS]}
             case "GET", "qos", "policies":
                 # The collector asks. No pod here has a limit.
                 return 200, {"policies": []}

@@ -235,6 +235,17 @@ impl PortOwnership {
     }
 }
 
+/// A port reduced to its addresses.
+#[derive(Clone, Debug, Deserialize)]
+pub struct PortAddresses {
+    pub fixed_ips: Vec<FixedIp>,
+}
+
+impl Collection for PortAddresses {
+    const PATH: &str = "ports";
+    const FIELDS: &[&str] = &["id", "fixed_ips"];
+}
+
 #[derive(Clone, Debug, Deserialize)]
 pub struct FixedIp {
     pub subnet_id: Id,

@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use tokio::sync::{Mutex, OnceCell};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use super::http::Reply;
 use super::session::{Call, NEUTRON};
@@ -24,6 +26,8 @@ use crate::runtime::KeyedMutex;
 /// This keeps a URL under the 8 KiB that common proxies accept.
 const IDS_PER_CALL: usize = 100;
 const STATEFUL_EXTENSION: &str = "stateful-security-group";
+/// A cloud can gain an extension by an upgrade, so its absence is believed only for this long.
+const MISSING_EXTENSION_LIFETIME: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub struct Neutron {
@@ -33,9 +37,17 @@ pub struct Neutron {
     topology_lock: Arc<Mutex<()>>,
     /// Serializes the calls that change one parent port's trunk or allowed address pairs, for the same reason.
     pub parent_locks: Arc<KeyedMutex<Id>>,
+    /// The parent ports that Neutron has refused to change, because of the MAC address of one of their pairs.
+    pub blocked_parents: Arc<std::sync::Mutex<BTreeSet<Id>>>,
     /// One lock for each QoS policy's mark, so that pods with the same limits create the policy only once.
     pub(super) qos_policy_locks: Arc<KeyedMutex<String>>,
-    supports_stateful: Arc<OnceCell<bool>>,
+    known_extensions: Arc<Mutex<KnownExtensions>>,
+}
+
+#[derive(Default)]
+struct KnownExtensions {
+    aliases: BTreeSet<String>,
+    read_at: Option<Instant>,
 }
 
 #[derive(Deserialize)]
@@ -45,8 +57,8 @@ struct OnePort {
 
 impl Neutron {
     pub fn new(session: Arc<Session>) -> Self {
-        let (turns, parent_locks, qos_policy_locks, knows_stateful) = Default::default();
-        Self { session, topology_lock: turns, parent_locks, qos_policy_locks, supports_stateful: knows_stateful }
+        let (topology_lock, parent_locks, blocked_parents, qos_policy_locks, known_extensions) = Default::default();
+        Self { session, topology_lock, parent_locks, blocked_parents, qos_policy_locks, known_extensions }
     }
 
     /// Reads all pages. A filter that is repeated matches any of its values.
@@ -86,7 +98,8 @@ impl Neutron {
         self.create(json!(port)).await
     }
 
-    /// If Neutron refuses the request, it creates no port. After any other error, some of the ports may exist.
+    /// If Neutron refuses the request, it creates no port, but an old release may lose addresses. After any other
+    /// error, some of the ports may exist.
     pub async fn create_ports(&self, ports: &[NewPort]) -> Result<Vec<Port>, Error> {
         #[derive(Deserialize)]
         struct Made {
@@ -102,9 +115,15 @@ impl Neutron {
 
     /// Returns the total and free addresses of each of the network's pod subnets.
     pub async fn ip_availability(&self, network: &PodNetwork) -> Result<Vec<SubnetCapacity>, Error> {
-        let reply = self.read(&["network-ip-availabilities", network.id.as_str()]).await?;
-        let is_ours = |found: &SubnetCapacity| network.subnets.iter().any(|subnet| subnet.id == found.id);
-        Ok(subnet_capacities(&reply["network_ip_availability"]).filter(is_ours).collect())
+        let mut all = self.ip_availability_of(&network.id).await?;
+        all.retain(|found| network.subnets.iter().any(|subnet| subnet.id == found.id));
+        Ok(all)
+    }
+
+    /// Returns the total and free addresses of all subnets of the network.
+    pub async fn ip_availability_of(&self, network: &Id) -> Result<Vec<SubnetCapacity>, Error> {
+        let reply = self.read(&["network-ip-availabilities", network.as_str()]).await?;
+        Ok(subnet_capacities(&reply["network_ip_availability"]).collect())
     }
 
     /// Returns the total and free addresses of the pod subnets, and of the namespaces' own subnets in the pods'
@@ -148,6 +167,15 @@ impl Neutron {
         let reply = self.read(&["extensions"]).await?;
         let each = reply["extensions"].as_array().into_iter().flatten();
         Ok(each.filter_map(|extension| extension["alias"].as_str().map(Into::into)).collect())
+    }
+
+    /// Answers from memory where it can.
+    pub async fn has_extension(&self, alias: &str) -> Result<bool, Error> {
+        let mut known = self.known_extensions.lock().await;
+        if !known.aliases.contains(alias) && known.read_at.is_none_or(|at| at.elapsed() > MISSING_EXTENSION_LIFETIME) {
+            *known = KnownExtensions { aliases: self.extensions().await?, read_at: Some(Instant::now()) };
+        }
+        Ok(known.aliases.contains(alias))
     }
 
     pub async fn routers_of(&self, subnet: &Id) -> Result<BTreeSet<Id>, Error> {
@@ -208,9 +236,7 @@ impl Neutron {
     /// Creates a stateful security group, even where the cloud's default is stateless. Our rules rely on replies being
     /// allowed.
     pub async fn create_security_group<T: Collection>(&self, fields: Value) -> Result<T, Error> {
-        let check_extension = async || self.extensions().await.map(|all| all.contains(STATEFUL_EXTENSION));
-        self.create(security_group_fields(fields, *self.supports_stateful.get_or_try_init(check_extension).await?))
-            .await
+        self.create(security_group_fields(fields, self.has_extension(STATEFUL_EXTENSION).await?)).await
     }
 
     /// Creates either all of the rules or none of them. They all go into the security group `group`.

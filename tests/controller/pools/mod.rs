@@ -1,6 +1,7 @@
 //! The pools of ports that nodes plug before any pod needs them.
 
 mod budget;
+mod bulk_creates;
 mod choices;
 mod lifecycle;
 mod other_clusters;

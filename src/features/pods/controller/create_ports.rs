@@ -114,8 +114,8 @@ impl PodReconciler<'_> {
         Ok(Outcome::Done)
     }
 
-    /// Returns one port for each spec. Existing ports are updated where needed, and the missing ones are created in a
-    /// single all-or-nothing call.
+    /// Returns one port for each spec. Existing ports are updated where needed, and either all of the missing ones are
+    /// created or none.
     async fn create_missing_ports(
         &self,
         pod: &Pod,
@@ -138,16 +138,18 @@ impl PodReconciler<'_> {
         }
         let requests =
             missing.iter().map(|spec| spec.new_port(&self.settings.pods, &pod.key().to_string(), &mark(spec)));
-        let created = match &Vec::from_iter(requests)[..] {
-            [] => Ok(Vec::new()),
-            [only] => neutron.create_port(only).await.map(|port| vec![port]),
-            several => neutron.create_ports(several).await,
-        };
-        if created.as_ref().is_err_and(|error| error.has_unknown_outcome()) {
-            missing.iter().for_each(|spec| self.binder.unknown_outcomes.add(mark(spec).owner));
+        let (mut created, outcome) = self.binder.create_ports(&Vec::from_iter(requests)).await;
+        if let Err(error) = outcome {
+            if error.has_unknown_outcome() {
+                missing.iter().for_each(|spec| self.binder.unknown_outcomes.add(mark(spec).owner));
+            } else {
+                // Otherwise two pods could each hold a port while they wait for the one that the other holds.
+                self.ports.delete(kuryr_port, created).await?;
+            }
+            return Err(error.into());
         }
         // Neutron does not promise to return the ports in the order of the request.
-        let mut created = match_ports(&missing, &mut created?, pod).into_iter();
+        let mut created = match_ports(&missing, &mut created, pod).into_iter();
         let mut ports = Vec::new();
         for (spec, port) in specs.iter().zip(existing) {
             let updates = port.as_ref().map(|port| spec.needed_updates(port)).unwrap_or_default();

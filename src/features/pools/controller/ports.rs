@@ -126,17 +126,18 @@ impl PoolManager<'_> {
         let mark = mark_of(pool, &self.clients.cluster_id);
         let Some(class) = self.served_class(pool) else { return Ok(()) };
         let wanted = new_port(&class, &self.settings.pods, POOL_PORT_NAME, &mark, &BindingTarget::of_pool(&pool.spec));
-        let growth = async {
-            self.add_to_pool(pool, &self.clients.neutron.create_ports(&vec![wanted; count]).await?, None).await
-        };
-        let Err(error) = growth.await else {
+        let (ports, creation) = self.binder.create_ports(&vec![wanted; count]).await;
+        let listing = if ports.is_empty() { Ok(()) } else { self.add_to_pool(pool, &ports, None).await };
+        let Err(error) = listing.and(creation.map_err(Into::into)) else {
             let doubled = |small: usize| Some(small * 2).filter(|next| *next < self.pool_settings().batch);
             self.with_state(key, |state| state.jobs.reduced_batch = state.jobs.reduced_batch.and_then(doubled));
             info!("Pool {key} has grown by {}", counted(count, "port"));
             return Ok(());
         };
         if is_out_of_capacity(&error) {
-            self.lower_capacity(&class, count, error.reason() == QUOTA_EXCEEDED);
+            // The ports that came before the refusal were created one by one, so there is no room for even one more.
+            let refused = if ports.is_empty() { count } else { 1 };
+            self.lower_capacity(&class, refused, error.reason() == QUOTA_EXCEEDED);
             self.with_state(key, |state| state.jobs.reduced_batch = Some(1));
             // A bulk create is all or nothing, so there may still be room for fewer ports.
             if count > 1 {

@@ -1,10 +1,11 @@
 //! Makes a new port usable on its node, whichever driver the node has.
 //!
 //! [`PortBinder`] dispatches to `host.rs`, `vlan.rs` or `macvlan.rs`. For nested nodes, `parents.rs` finds the VM's
-//! port, `parent_ports.rs` changes it, and `trunks.rs` deletes its trunk. `lookups.rs` polls ports, and
-//! `kuryr_ports.rs` passes the result to the daemon. `held_addresses.rs` and `unknown_outcomes.rs` track the addresses
-//! and calls that still need care.
+//! port, `parent_ports.rs` changes it, and `trunks.rs` deletes its trunk. `creation.rs` creates ports, `lookups.rs`
+//! polls them, and `kuryr_ports.rs` passes the result to the daemon. `held_addresses.rs` and `unknown_outcomes.rs`
+//! track the addresses and calls that still need care.
 
+mod creation;
 pub mod error;
 pub mod held_addresses;
 mod host;
@@ -19,6 +20,7 @@ mod vlan;
 
 use std::convert::Infallible;
 
+use self::creation::Rooms;
 use self::error::{PortCause, PortError};
 use self::lookups::Lookups;
 use self::parents::Parents;
@@ -43,6 +45,7 @@ pub struct PortBinder<'a> {
     shards: &'a Shards,
     topology: &'a Topology,
     parents: Parents,
+    rooms: Rooms,
     pub lookups: Lookups,
     pub unknown_outcomes: UnknownOutcomes,
 }
@@ -56,6 +59,7 @@ impl<'a> PortBinder<'a> {
             shards: &context.shards,
             topology: &context.topology,
             parents: Parents::default(),
+            rooms: Rooms::default(),
             lookups: Lookups::default(),
             unknown_outcomes: UnknownOutcomes::default(),
         }
