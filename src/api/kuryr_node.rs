@@ -37,7 +37,9 @@ impl KuryrNodeSpec {
         let mut changes =
             serde_json::json!({"spec": {"uplink": node_interface, "disconnected": node_interface.is_none()}});
         // These fields are not serialized when they are empty, but a merge patch needs a null to remove an old value.
-        for field in ["chosenRanges", "anySource", "nodePorts"].into_iter().filter(|_| node_interface.is_some()) {
+        for field in
+            ["chosenRanges", "anySource", "clientRanges", "nodePorts"].into_iter().filter(|_| node_interface.is_some())
+        {
             changes["spec"]["uplink"][field] = changes["spec"]["uplink"][field].take();
         }
         changes
@@ -188,6 +190,9 @@ pub struct NodeInterface {
     /// client's own address to a pod behind a `hostPort` or `externalTrafficPolicy: Local`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub any_source: bool,
+    /// If Neutron allows only some addresses instead of any, the node shows the clients in these ranges.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub client_ranges: Vec<IpNet>,
     /// The NodePorts on which the port's security groups admit every client of a load balancer.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub node_ports: Vec<PortRange>,

@@ -25,6 +25,8 @@ pub const BORROWED_DEVICE_OWNER: &str = "compute:kuryr-borrowed";
 /// The device owner that Neutron sets while a port is on a trunk. When the port leaves the trunk, Neutron clears the
 /// owner.
 pub const SUBPORT_OWNER: &str = "trunk:subport";
+/// The device owner of the port from which OVN serves metadata on a network.
+pub const METADATA_OWNER: &str = "network:distributed";
 /// The name of an idle pooled port if `port_debug` is set.
 pub const POOL_PORT_NAME: &str = "kuryr-pool-port";
 pub const ROUTER_INTERFACE_OWNERS: [&str; 3] =

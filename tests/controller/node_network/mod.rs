@@ -1,2 +1,3 @@
 mod lifecycle;
+mod metadata_port;
 mod nested;

@@ -1,7 +1,8 @@
 //! Gives each node a Neutron port on the pod network, in a security group that all nodes share, and describes the port
-//! in the node's KuryrNode. `nested` handles the nodes that are VMs.
+//! in the node's KuryrNode. `nested` handles the nodes that are VMs, and `pairs` the ports' allowed address pairs.
 
 mod nested;
+mod pairs;
 
 use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
@@ -16,7 +17,9 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
+use self::pairs::KnownLimits;
 use super::plan::kube_proxy::LoadBalancerCoverage;
+use super::plan::pairs::{Pairs, Sources};
 use super::plan::port::routed_ranges;
 use super::plan::{kube_proxy, port as plan};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
@@ -29,7 +32,6 @@ use crate::api::neutron::{
 use crate::api::plug::Driver;
 use crate::api::pod_network::{NeutronDefaults, PodNetwork};
 use crate::api::{Id, ObjectKey};
-use crate::clients::openstack;
 use crate::config::ControllerSettings;
 use crate::framework::caches::Caches;
 use crate::framework::clients::Clients;
@@ -84,6 +86,7 @@ pub struct NodeNetwork<'a> {
     caches: &'a Caches,
     topology: &'a Topology,
     binder: &'a PortBinder<'a>,
+    pair_limits: KnownLimits,
 }
 
 impl<'a> NodeNetwork<'a> {
@@ -94,6 +97,7 @@ impl<'a> NodeNetwork<'a> {
             caches: &context.caches,
             topology: &context.topology,
             binder,
+            pair_limits: KnownLimits::default(),
         }
     }
 
@@ -427,36 +431,24 @@ impl<'a> NodeNetwork<'a> {
         }
         let plug = self.binder.bound_plug(name, host, &port).await?;
         let kube_proxy = desired.using_kube_proxy.contains(name);
-        let routed = [ranges, &desired.chosen_ranges].concat();
-        let set_pairs = |any_source| {
-            self.update_node_port(&port, group, plan::address_pairs(network, &routed, kube_proxy, any_source))
-        };
-        let any_source = match set_pairs(any_source).await {
-            // A cloud may forbid such a wide pair. The node then hides the clients, which is better than not connecting
-            // it.
-            Err(error) if any_source && error.refusal().is_some() => {
-                let message = format!("Pods do not see the clients of hostPorts and NodePorts on this node. {error}");
-                self.clients.events.warn(node.reference(), "ClientHidden", message, error.request_id());
-                set_pairs(false).await.map(|()| false)?
-            }
-            outcome => outcome.map(|()| any_source)?,
-        };
+        let mut sources = Sources::default();
+        if kube_proxy {
+            sources.services = ranges.to_vec();
+            sources.pods = network.subnets.iter().map(|it| it.cidr).chain(desired.chosen_ranges.clone()).collect();
+        }
+        if any_source {
+            sources.clients = plan::everybody(network);
+        }
+        let Pairs { shown_clients, hidden_clients, .. } = self.update_node_port(node, &port, group, sources).await?;
+        let any_source = !shown_clients.is_empty() && hidden_clients.is_empty();
+        let client_ranges = if any_source { Vec::new() } else { shown_clients };
         let node_interface = plan::node_interface(network, &port, &plug, ranges, &desired.namespace_ranges, kube_proxy);
         let (chosen_ranges, node_ports) = (desired.chosen_ranges.clone(), node_ports.to_vec());
-        let node_interface = node_interface.map(|it| NodeInterface { chosen_ranges, any_source, node_ports, ..it });
+        let node_interface =
+            node_interface.map(|it| NodeInterface { chosen_ranges, any_source, client_ranges, node_ports, ..it });
         if self.set_node_interface(node, node_interface).await? {
             let services = if kube_proxy { "; its pods call Services through kube-proxy" } else { "" };
             info!(port = %port.id, "Node {name} has port {} on the pod network{services}", port.id);
-        }
-        Ok(())
-    }
-
-    async fn update_node_port(&self, port: &Port, group: &Id, pairs: BTreeSet<String>) -> Result<(), openstack::Error> {
-        let has_pairs = pairs == port.allowed_address_pairs.iter().map(|pair| pair.ip_address.clone()).collect();
-        if !has_pairs || !port.admin_state_up || port.security_groups != [group.clone()] {
-            let pairs: Vec<_> = pairs.iter().map(|range| json!({"ip_address": range})).collect();
-            let changes = json!({"allowed_address_pairs": pairs, "security_groups": [group], "admin_state_up": true});
-            self.clients.neutron.update_port(&port.id, changes).await?;
         }
         Ok(())
     }

@@ -1,10 +1,12 @@
 //! Plans each node's own port on the pod network.
 //!
-//! The controller uses `port` for the Neutron port and its security group, and `kube_proxy` to decide how pods reach
-//! Services. The daemon uses `routes`, and `firewall` for the nftables table.
+//! The controller uses `port` for the Neutron port and its security group, `pairs` for the port's allowed address
+//! pairs, and `kube_proxy` to decide how pods reach Services. The daemon uses `routes`, and `firewall` for the
+//! nftables table.
 
 pub mod firewall;
 pub mod kube_proxy;
+pub mod pairs;
 pub mod port;
 pub mod routes;
 #[cfg(test)]

@@ -68,22 +68,6 @@ pub fn node_ports<'a>(network: &PodNetwork, services: impl Iterator<Item = &'a S
         .collect()
 }
 
-/// Returns the allowed address pairs that a node's port needs for kube-proxy, whose replies come from cluster IPs. If
-/// OVN also has a load balancer for a cluster IP, it replaces that address with a pod's before the packet reaches the
-/// node, so the pod subnets are needed too. `ranges` are the Service ranges and the subnets that pods have chosen.
-///
-/// With `any_source`, the port may also pass on packets that keep their client's address.
-pub fn address_pairs(
-    network: &PodNetwork,
-    ranges: &[IpNet],
-    has_kube_proxy: bool,
-    any_source: bool,
-) -> BTreeSet<String> {
-    let ranges =
-        ranges.iter().copied().chain(network.subnets.iter().map(|subnet| subnet.cidr)).filter(|_| has_kube_proxy);
-    ranges.chain(everybody(network).into_iter().filter(|_| any_source)).map(|range| range.to_string()).collect()
-}
-
 /// Returns the range of all addresses, for each IP family that pods have.
 pub fn everybody(network: &PodNetwork) -> Vec<IpNet> {
     network.subnets.iter().map(|subnet| Family::of(subnet.cidr.addr()).all_addresses()).collect()
@@ -123,6 +107,7 @@ pub fn node_interface(
         chosen_ranges: Vec::new(),
         kube_proxy,
         any_source: false,
+        client_ranges: Vec::new(),
         node_ports: Vec::new(),
     })
 }
@@ -169,6 +154,7 @@ pub fn nested_node_interface(parent: &Port, own: &Port, subnets: &[Subnet]) -> O
         chosen_ranges: Vec::new(),
         kube_proxy: false,
         any_source: false,
+        client_ranges: Vec::new(),
         node_ports: Vec::new(),
     })
 }

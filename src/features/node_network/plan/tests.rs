@@ -38,8 +38,6 @@ fn the_nodes_group_admits_ping_relays_and_host_ports_and_only_pods_to_the_last()
     let from_pods = |port| json!(["tcp", port, "10.244.0.0/16"]);
     assert_eq!(admitted(false), json!([["icmp", null, null], from_pods(6443), ["tcp", 8080, null], from_pods(10250)]));
     assert_eq!(admitted(true)[0], json!([null, null, "10.244.0.0/16"]));
-    assert!(port::address_pairs(&testing::network(), &node_interface().service_ranges, false, false).is_empty());
-    assert_eq!(json!(port::address_pairs(&testing::network(), &[], false, true)), json!(["0.0.0.0/0", "::/0"]));
 }
 
 #[test]

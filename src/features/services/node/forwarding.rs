@@ -139,6 +139,7 @@ impl ServiceAgent {
                     has_kube_proxy,
                     services: services.into_iter().map(|(_, service)| service).collect(),
                     keeping_clients,
+                    client_ranges: view.interface.as_ref().map_or(&[], |interface| &interface.client_ranges),
                     api_servers: &Vec::from_iter(off_nodes),
                     ranges: &Vec::from_iter(view.interface.iter().flat_map(|interface| interface.ranges())),
                 }))

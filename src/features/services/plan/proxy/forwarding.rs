@@ -81,6 +81,8 @@ pub struct Forwarding<'a> {
     pub services: Vec<&'a ServiceForwarding>,
     /// The ports of the pods that are ready to see their clients' own addresses.
     pub keeping_clients: &'a [(SocketAddr, Protocol)],
+    /// If there are any, only the clients in these ranges can keep their addresses.
+    pub client_ranges: &'a [IpNet],
     /// The API servers that are on no node, and which may reach the pod network through this one.
     pub api_servers: &'a [IpAddr],
     /// The ranges of the pod network.
@@ -144,7 +146,9 @@ pub fn client_keeping_ports<'a>(
     view: &ClusterView,
     services: impl Iterator<Item = &'a ServiceForwarding>,
 ) -> BTreeSet<(SocketAddr, Protocol)> {
-    let Some(interface) = view.interface.as_ref().filter(|it| it.any_source) else { return BTreeSet::new() };
+    let Some(interface) = view.interface.as_ref().filter(|it| it.any_source || !it.client_ranges.is_empty()) else {
+        return BTreeSet::new();
+    };
     let local =
         services.flat_map(|it| &it.ports).flat_map(|port| port.local.iter().flatten().map(|it| (*it, port.protocol)));
     let is_on_subnet = |address: IpAddr| interface.subnet_for(address).is_some_and(|it| it.cidr.contains(&address));

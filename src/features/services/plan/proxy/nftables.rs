@@ -364,7 +364,12 @@ impl Builder {
         let mut keep = Vec::new();
         for (backend, to_pod) in to_ports(forwarding.keeping_clients) {
             let (ip, _) = family_of(backend);
-            let forwarded = format!("oifname {LINK} ct status dnat fib saddr type != local {to_pod}");
+            let from_shown = match set_of(forwarding.client_ranges, backend) {
+                Some(ranges) => format!("{ip} saddr {ranges} "),
+                None if forwarding.client_ranges.is_empty() => String::new(),
+                None => continue,
+            };
+            let forwarded = format!("{from_shown}oifname {LINK} ct status dnat fib saddr type != local {to_pod}");
             // A client outside must not pass for a pod, which NetworkPolicies may trust.
             keep.extend(
                 set_of(forwarding.ranges, backend).map(|ranges| {

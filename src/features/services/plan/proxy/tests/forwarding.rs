@@ -7,6 +7,7 @@ use super::super::nftables::table;
 use super::super::udp::UdpTargets;
 use super::{Case, web};
 use crate::api::nftables::Table;
+use crate::api::service::Protocol;
 use crate::api::udp_flows::Connection;
 use crate::testing::from;
 
@@ -108,6 +109,18 @@ fn only_a_local_backend_on_the_nodes_subnet_sees_its_clients_and_only_if_neutron
     assert_eq!(ports(&local), json!([["10.244.0.5:8080", "TCP"], ["10.244.0.5:8080", "UDP"]]));
     assert_eq!(ports(&backends(json!({}))), json!([]));
     assert_eq!(ports(&local.with(|it| it.own.spec.node_interface.as_mut().unwrap().any_source = false)), json!([]));
+}
+
+#[test]
+fn a_node_keeps_only_the_client_addresses_from_which_its_port_may_send() {
+    let pods = ["10.244.0.5:8080", "[fd00::5]:8080"].map(|pod| (pod.parse().unwrap(), Protocol::Tcp));
+    let rules = |client_ranges: &[ipnet::IpNet]| {
+        let (table, _) = table(&Forwarding { keeping_clients: &pods, client_ranges, ..Forwarding::default() });
+        table.chains["keep_clients"].rules.clone()
+    };
+    assert_eq!(rules(&[]).len(), 2);
+    let limited = rules(&["128.0.0.0/1".parse().unwrap()]);
+    assert!(matches!(&limited[..], [only] if only.contains(" ip saddr { 128.0.0.0/1 } ")), "{limited:?}");
 }
 
 #[test]
