@@ -55,6 +55,11 @@ impl KuryrNode {
         self.spec.nesting.as_ref()?.parent.as_ref()
     }
 
+    /// Returns the VM's MAC address if the pods on the VM's network share it.
+    pub fn shared_mac(&self) -> Option<Mac> {
+        self.parent().filter(|_| self.spec.shared_mac).map(|parent| parent.mac)
+    }
+
     pub fn error(&self) -> Option<&str> {
         let nesting_error = self.spec.nesting.as_ref().and_then(|nesting| nesting.error.as_deref());
         let services_error = self.status.services.as_ref().and_then(|report| report.error.as_deref());
@@ -120,6 +125,10 @@ pub struct KuryrNodeSpec {
     /// It is set if the node is a VM whose pods send through the VM's port. Such a node needs no Open vSwitch.
     #[serde(deserialize_with = "if_readable")]
     pub nesting: Option<Nesting>,
+    /// Whether the pods on the VM's own network have its MAC address, even those whose VIFs name another. It is never
+    /// cleared, because the kernel allows no macvlan beside their ipvlans.
+    #[serde(rename = "sharedMac", skip_serializing_if = "std::ops::Not::not")]
+    pub shared_mac: bool,
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub host: Option<HostSpec>,
 }
@@ -281,6 +290,9 @@ pub struct HostReport {
     /// Whether the daemon gives pods the ports of its pools by itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chooses_ports: Option<bool>,
+    /// Whether the daemon and the kernel of a nested node can give pods an ipvlan.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ipvlan: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -12,6 +12,8 @@ use super::{Id, Mac, SharedStr};
 pub const DRIVER_LABEL: &str = "pod_vif";
 /// The macvlan through which a nested node reaches its macvlan pods.
 pub const MACVLAN_LINK: &str = "kuryr-macvlan";
+/// It takes the place of [`MACVLAN_LINK`] if the pods have ipvlans.
+pub const IPVLAN_LINK: &str = "kuryr-ipvlan";
 pub const VLAN_IDS: RangeInclusive<u16> = 1..=4094;
 
 /// The values of the option `pod_vif_driver`.
@@ -98,7 +100,8 @@ pub enum Plug {
     },
     /// A subport of the parent's trunk, with this VLAN id.
     Vlan(u16),
-    /// A macvlan interface, whose addresses are allowed address pairs of the parent port.
+    /// A macvlan interface, whose addresses are allowed address pairs of the parent port. If it has the parent's MAC
+    /// address, it is an ipvlan instead.
     Macvlan {},
 }
 
@@ -191,7 +194,7 @@ impl Plug {
         match (self.switch_port(port), self) {
             (Some(SwitchPort { bridge, name }), _) => format!("on {bridge} as {name}"),
             (None, Self::Vlan(id)) => format!("on VLAN {id} of the node's trunk"),
-            (None, _) => "on a macvlan of the node's interface".into(),
+            (None, _) => "on a macvlan or ipvlan of the node's interface".into(),
         }
     }
 }

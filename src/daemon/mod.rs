@@ -144,6 +144,7 @@ impl Service for DaemonSettings {
                 never = daemon.run_reports(&health) => match never {},
                 never = pods.run_cleanup() => match never {},
                 never = pods.run_recalls(&health) => match never {},
+                never = Box::pin(pods.run_switch_to_ipvlan(&health)) => match never {},
                 never = daemon.run_readiness_updates(&health) => match never {},
                 never = daemon.run_heartbeat() => match never {},
             }

@@ -13,6 +13,7 @@ use crate::api::ObjectKey;
 use crate::api::kuryr_node::{HostReport, KuryrNode, Node, OVN, OVS_AGENT};
 use crate::clients::kubernetes::Error;
 use crate::config::{Located, Problem};
+use crate::datapath::ipvlan;
 use crate::datapath::ovsdb::Switch;
 use crate::runtime::{Backoff, Health};
 
@@ -28,7 +29,7 @@ impl Daemon {
         let mut backoff = Backoff::default();
         loop {
             let had_policies = self.context.policies.has_synced();
-            let desired = self.desired_report();
+            let desired = self.desired_report().await;
             let outcome = self.reconcile_report(desired.as_ref()).await;
             health.note("Reporting this node", outcome.as_ref().err());
             if outcome.is_err() {
@@ -48,9 +49,12 @@ impl Daemon {
     }
 
     /// Returns `None` while the daemon has not read OVSDB and the controller has not marked the node as nested.
-    fn desired_report(&self) -> Option<HostReport> {
+    async fn desired_report(&self) -> Option<HostReport> {
         match self.context.own_node().and_then(|node| Some(node.spec.nesting.as_ref()?.driver)) {
-            Some(driver) => Some(self.host_report(self.context.settings.node_name.value.clone(), driver.name())),
+            Some(driver) => Some(HostReport {
+                ipvlan: Some(ipvlan::is_supported().await),
+                ..self.host_report(self.context.settings.node_name.value.clone(), driver.name())
+            }),
             None => self.context.ovsdb.read(|switch| self.report_from_ovsdb(switch)),
         }
     }
@@ -61,7 +65,9 @@ impl Daemon {
         // Until a restarted daemon has listed the policies it repeats its last report, which spares two writes.
         let has_chosen = self.context.own_node().is_some_and(|node| node.chooses_ports());
         let chooses_ports = (has_chosen || self.context.policies.has_synced()).then_some(true);
-        HostReport { neutron_host, backend: backend.into(), version, health_port, chooses_ports }
+        // A status patch would not remove what the node reported while it was nested.
+        let ipvlan = self.context.own_node().and_then(|node| node.status.host.ipvlan);
+        HostReport { neutron_host, backend: backend.into(), version, health_port, chooses_ports, ipvlan }
     }
 
     fn report_from_ovsdb(&self, switch: &Switch) -> HostReport {

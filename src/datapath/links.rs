@@ -30,8 +30,9 @@ pub struct Link {
     pub peer: Option<u32>,
     pub name: String,
     pub mac: Option<Mac>,
-    /// The link is a VLAN or a macvlan, and so may have the same MAC address as its parent.
+    /// The link is a VLAN, a macvlan or an ipvlan, and so may have the same MAC address as its parent.
     pub is_stacked: bool,
+    pub is_ipvlan: bool,
     /// The link is part of a bridge or a bond.
     pub is_enslaved: bool,
 }
@@ -48,7 +49,8 @@ impl From<LinkMessage> for Link {
                 LinkAttribute::LinkInfo(info) => {
                     let is = |kind| info.contains(&LinkInfo::Kind(kind));
                     link.is_veth = is(InfoKind::Veth);
-                    link.is_stacked = is(InfoKind::Vlan) || is(InfoKind::MacVlan);
+                    link.is_ipvlan = is(InfoKind::IpVlan);
+                    link.is_stacked = is(InfoKind::Vlan) || is(InfoKind::MacVlan) || link.is_ipvlan;
                 }
                 LinkAttribute::Mtu(mtu) => link.mtu = Some(mtu),
                 LinkAttribute::Link(index) => link.peer = Some(index),

@@ -5,6 +5,7 @@ pub mod bpf;
 pub mod conntrack;
 pub mod hybrid;
 mod iptables;
+pub mod ipvlan;
 pub mod links;
 pub mod macvlan;
 pub mod nested;

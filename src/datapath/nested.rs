@@ -84,8 +84,10 @@ impl ParentLink {
         // under a temporary name.
         let interim = wiring.port.tap_name();
         let link = link.name(&interim).link(self.0.index).address(wiring.mac.0.into()).mtu(wiring.mtu);
-        let creating =
-            format!("create the pod's {name} on {}, which takes the kernel module 8021q or macvlan", self.name());
+        let creating = format!(
+            "create the pod's {name} on {}, which takes the kernel module 8021q, macvlan or ipvlan",
+            self.name()
+        );
         if !host.add(link.setns_by_fd(netns.raw_fd()).build()).await.doing(creating)? {
             return Ok(false);
         }
@@ -95,13 +97,32 @@ impl ParentLink {
     }
 }
 
-/// Deletes the sandbox's VLAN or macvlan with this MAC address, whatever the pod has renamed it to.
-pub async fn delete(netns: Netns, mac: Mac) -> Result<(), Error> {
+/// Returns the sandbox's VLANs, macvlans and ipvlans.
+pub async fn links_in(netns: Netns) -> Result<Vec<Link>, Error> {
+    on_throwaway_thread(async move |thread| {
+        thread.enter(&netns)?;
+        Ok(Links::open(&thread)?.all().await?.into_iter().filter(|link| link.is_stacked).collect())
+    })
+    .await
+}
+
+/// Deletes the sandbox's link for this port, whatever the pod has renamed it to. `name` is the one that it was given.
+pub async fn delete(netns: Netns, name: String, wiring: Wiring) -> Result<(), Error> {
     on_throwaway_thread(async move |thread| {
         thread.enter(&netns)?;
         let pod = Links::open(&thread)?;
-        for link in pod.all().await?.iter().filter(|link| link.is_stacked && link.mac == Some(mac)) {
-            pod.delete(link).await.doing(format!("delete the pod's {}", link.name))?;
+        for link in pod.all().await?.iter().filter(|link| link.is_stacked) {
+            // All ipvlans have the same MAC address. One that is down may not have got its addresses yet.
+            let is_ours = if link.is_ipvlan {
+                let addresses = pod.addresses(link).await.doing("list the pod's addresses")?;
+                wiring.addresses.iter().any(|it| addresses.contains(&it.address))
+                    || (!link.is_up && (link.name == name || link.name == wiring.port.tap_name()))
+            } else {
+                link.mac == Some(wiring.mac)
+            };
+            if is_ours {
+                pod.delete(link).await.doing(format!("delete the pod's {}", link.name))?;
+            }
         }
         Ok(())
     })

@@ -29,9 +29,16 @@ pub(super) async fn configure(pod: &Links, name: &str, wiring: &Wiring) -> Resul
             .doing(format!("turn on IPv6 on the pod's {name}, whose MTU is {}", wiring.mtu))?;
     }
     let link = pod.require(name).await?;
-    pod.bring_up(&link).await.doing(format!("bring up the pod's {name}"))?;
+    let bring_up = async || pod.bring_up(&link).await.doing(format!("bring up the pod's {name}"));
+    // An ipvlan announces its addresses only as it comes up, so it gets them first.
+    if !link.is_ipvlan {
+        bring_up().await?;
+    }
     for address in wiring.addresses.iter().map(|address| address.address) {
         pod.add_address(&link, address).await.doing(format!("give the pod the address {address}"))?;
+    }
+    if link.is_ipvlan {
+        bring_up().await?;
     }
     let on_subnet = |gateway: IpAddr| wiring.addresses.iter().any(|address| address.address.contains(&gateway));
     let mut added = Vec::new();
@@ -82,12 +89,17 @@ pub async fn announce_addresses(netns: Netns, name: String, mac: Mac) -> Result<
 /// Sets the link's MAC address to its current value, which makes the kernel announce its addresses. That way the daemon
 /// needs no raw socket. The kernel also flushes all neighbour entries, including permanent ones.
 pub(super) async fn announce_on_link(pod: &Links, name: &str, mac: Mac) -> Result<(), Error> {
-    let announcing = || format!("announce the addresses of {name}");
-    std::fs::write(format!("/proc/sys/net/ipv4/conf/{name}/arp_notify"), "1").doing(announcing())?;
+    enable_announcements(name)?;
+    let same = LinkUnspec::new_with_index(pod.require(name).await?.index).address(mac.0.into());
+    pod.change(same.build()).await.doing(format!("announce the addresses of {name}")).map(drop)
+}
+
+/// Makes the kernel announce the link's addresses whenever the link comes up or gets a MAC address.
+pub(super) fn enable_announcements(name: &str) -> Result<(), Error> {
     // This fails harmlessly if the kernel has no IPv6.
     let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/ndisc_notify"), "1");
-    let same = LinkUnspec::new_with_index(pod.require(name).await?.index).address(mac.0.into());
-    pod.change(same.build()).await.doing(announcing()).map(drop)
+    std::fs::write(format!("/proc/sys/net/ipv4/conf/{name}/arp_notify"), "1")
+        .doing(format!("announce the addresses of {name}"))
 }
 
 /// Returns whether the gateway answers ARP or neighbour discovery within `timeout`, which shows that the port carries

@@ -11,6 +11,7 @@ use crate::api::kuryr_port::KuryrPort;
 use crate::api::mark::ClusterId;
 use crate::api::namespace::Namespace;
 use crate::api::neutron::{FloatingIp, Port, SecurityGroup, Trunk};
+use crate::api::plug::Plug;
 use crate::api::pod_network::NeutronDefaults;
 use crate::api::qos::QosPolicy;
 use crate::api::{Id, ObjectKey};
@@ -23,7 +24,7 @@ use crate::features::pods::controller::options::restore_port::restore_port;
 use crate::features::pods::plan::options::floating_ip::borrowed_floating_ip;
 use crate::shared::floating_ip::controller::detach_floating_ip;
 use crate::shared::load_balancer::plan::requests::delete_request;
-use crate::shared::ports::controller::parent_ports::delete_ports;
+use crate::shared::ports::controller::parent_ports::{delete_ports, is_refused_for_mac, share_mac};
 use crate::shared::ports::plan::ownership::outlives_pod;
 
 #[derive(Debug, thiserror::Error)]
@@ -110,12 +111,12 @@ impl Inventory<'_> {
 
     /// Deletes the resource, or hands it back if it is a borrowed port. Octavia is still deleting a load balancer after
     /// this has returned.
-    pub async fn delete(&self, Item { kind, id, .. }: &Item) -> Result<(), Error> {
+    pub async fn delete(&self, item @ Item { kind, id, .. }: &Item) -> Result<(), Error> {
         match kind {
             Kind::FloatingIp => self.neutron.delete::<FloatingIp>(id).await?,
             Kind::LoadBalancer => drop(self.octavia.send(delete_request(id)).await?),
             Kind::Certificate => self.barbican.delete(id).await?,
-            Kind::Port => delete_ports(self.neutron, &Vec::from_iter(&self.neutron.port(id).await?)).await?,
+            Kind::Port => self.delete_port(item).await?,
             Kind::Trunk => self.neutron.delete::<Trunk>(id).await?,
             Kind::BorrowedPort => self.return_borrowed_port(id).await?,
             Kind::QosPolicy => self.neutron.delete::<QosPolicy>(id).await?,
@@ -123,6 +124,22 @@ impl Inventory<'_> {
             Kind::SecurityGroup => self.neutron.delete::<SecurityGroup>(id).await?,
         }
         Ok(())
+    }
+
+    async fn delete_port(&self, item: &Item) -> Result<(), Error> {
+        let Some(port) = self.neutron.port(&item.id).await? else { return Ok(()) };
+        let outcome = delete_ports(self.neutron, &[&port]).await;
+        // The pairs of other macvlans are in the way, and during an uninstall no controller changes them.
+        if let Some(parent) = port.parent().filter(|_| outcome.as_ref().is_err_and(is_refused_for_mac)) {
+            let kuryr_ports: Vec<KuryrPort> = self.cluster.list_if_defined().await?;
+            let mut vifs = kuryr_ports.iter().flat_map(KuryrPort::readable_vifs);
+            // Changing them cuts running pods off, and so does deleting a port that is no orphan.
+            if !item.is_orphan() || vifs.all(|(_, vif)| vif.plug != (Plug::Macvlan {})) {
+                share_mac(self.neutron, &parent, &[]).await?;
+                return Ok(delete_ports(self.neutron, &[&port]).await?);
+            }
+        }
+        Ok(outcome?)
     }
 
     async fn return_borrowed_port(&self, id: &Id) -> Result<(), Error> {

@@ -28,6 +28,13 @@ impl NodeContext {
         ParentLink::find(self.settings.parent_link.clone(), mac).await
     }
 
+    /// Returns the MAC address for this interface. That of the VIF is outdated if the pod is older than its node's
+    /// switch to ipvlan.
+    pub fn mac_for(&self, wiring: &Wiring) -> Mac {
+        let shared = self.own_node().and_then(|node| node.shared_mac());
+        shared.filter(|_| wiring.plug == (Plug::Macvlan {})).unwrap_or(wiring.mac)
+    }
+
     /// Returns true also if the connection to Open vSwitch has just been lost, because software checksums work on every
     /// bridge.
     pub fn needs_software_checksums(&self, bridge: &str) -> bool {
@@ -147,10 +154,10 @@ impl NodeContext {
     }
 
     pub async fn unplug_nested(&self, attachment: &Attachment) -> Result<(), Error> {
-        let Wiring { port, mac, plug, addresses, .. } = &attachment.wiring;
+        let Wiring { port, plug, addresses, .. } = &attachment.wiring;
         // If the network namespace is gone, the kernel has already deleted its links.
         if let Ok(netns) = self.open_netns(&attachment.netns) {
-            nested::delete(netns, *mac).await?;
+            nested::delete(netns, attachment.interface().into(), attachment.wiring.clone()).await?;
         }
         if *plug == (Plug::Macvlan {}) {
             let _guard = self.link_locks.lock(&MACVLAN_LINK.into()).await;

@@ -4,6 +4,7 @@ mod members;
 mod nested;
 mod openstack_faults;
 mod options;
+mod shared_mac;
 mod support;
 mod trunks;
 mod without_pools;

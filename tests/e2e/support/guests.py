@@ -143,6 +143,11 @@ def await_nothing_left() -> None:
     until(lambda: not kuryr_ports(), "the ports to go")
 
 
+def kind_on_own_network() -> str:
+    """Returns the kind of link that a pod gets with nested-macvlan on this lab's release of Neutron."""
+    return "ipvlan" if (SHARE / "release").read_text().strip() == "newest" else "macvlan"
+
+
 def link_of(host: Host, name: str = "eth0") -> Json:
     (link,) = json.loads(host.run(f"ip -j -d address show {name}"))
     return link

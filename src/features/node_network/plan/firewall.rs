@@ -4,7 +4,7 @@
 use super::{FORWARDED_MARK, LINK, REPLY_MARK};
 use crate::api::kuryr_node::{NodeInterface, NodeInterfaceSubnet};
 use crate::api::nftables::{Table, family_of};
-use crate::api::plug::MACVLAN_LINK;
+use crate::api::plug::{IPVLAN_LINK, MACVLAN_LINK};
 
 pub const TABLE: &str = "kuryr";
 const SOURCE_NAT: &str = "type nat hook postrouting priority 95";
@@ -20,6 +20,7 @@ pub fn nested_table(node_interface: &NodeInterface, parent: u32) -> Table {
             format!("oif {parent} {ip} saddr {forwarding_address} snat {ip} to {address}"),
             format!("oif {parent} {forward}"),
             format!("oifname {MACVLAN_LINK} {forward}"),
+            format!("oifname {IPVLAN_LINK} {forward}"),
         ]
     };
     let mut table = Table::default();

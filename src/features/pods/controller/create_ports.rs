@@ -80,6 +80,12 @@ impl PodReconciler<'_> {
             }
             for binding in self.binder.bind(&pod.spec.node_name, binding_target, &[port]).await? {
                 let binding = binding?;
+                // The node has just begun to share its MAC address, so the next pass refuses the annotation.
+                if binding.plug == (Plug::Macvlan {})
+                    && selection.as_ref().and_then(|it| it.mac).is_some_and(|mac| mac != binding.mac)
+                {
+                    return Ok(Outcome::RequeueAfter(Duration::ZERO));
+                }
                 // Nothing ever binds a macvlan's port, so there is no ACTIVE to wait for.
                 let vif = network.vif(&port.id, &binding, binding.plug == Plug::Macvlan {});
                 match selection {

@@ -25,7 +25,7 @@ pub enum PodCause {
     )]
     NotReleased { port: Id, node: String },
     #[error(
-        "The pod is to be on network {wanted}, but a macvlan can only be on {has}, where the node's port {parent} is. \
+        "The pod is to be on network {wanted}, but nested-macvlan can only use {has}, that of the VM's port {parent}. \
          Name a subnet of that network, or use nested-vlan."
     )]
     OtherNetwork { wanted: Id, parent: Id, has: Id },

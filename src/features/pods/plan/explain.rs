@@ -17,7 +17,6 @@ use crate::api::plug::Plug;
 use crate::api::pod::Pod;
 use crate::api::vif::Vif;
 use crate::shared::plan::explain::{FetchResult, kubectl, missing};
-use crate::shared::ports::plan::nesting::counterpart_mac;
 
 /// Everything that was fetched about one pod.
 pub struct PodResources<'a> {
@@ -182,7 +181,7 @@ impl PodResources<'_> {
                     port.host, port.vif_type
                 )
             }
-            () if ![port.mac_address, counterpart_mac(port.mac_address)].contains(&vif.mac)
+            () if (vif.plug != (Plug::Macvlan {}) && vif.mac != port.mac_address)
                 || !vif.addresses().all(|it| has(it.addr())) =>
             {
                 "Somebody has changed its addresses. Delete the pod, and it gets a new one.".into()

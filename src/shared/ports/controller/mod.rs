@@ -28,7 +28,7 @@ use self::unknown_outcomes::UnknownOutcomes;
 use super::plan::nesting::driver_of;
 use super::plan::pod_network::{BindingTarget, binding};
 use crate::api::neutron::Port;
-use crate::api::plug::{Driver, Plug};
+use crate::api::plug::Driver;
 use crate::api::pod_network::Binding;
 use crate::config::ControllerSettings;
 use crate::framework::caches::Caches;
@@ -70,6 +70,7 @@ impl<'a> PortBinder<'a> {
             never = self.lookups.run_batches(&self.clients.neutron) => never,
             never = self.run_parent_discovery() => never,
             never = self.run_trunk_removal() => never,
+            never = Box::pin(self.run_macvlan_checks()) => never,
         }
     }
 
@@ -102,14 +103,16 @@ impl<'a> PortBinder<'a> {
         if ports.is_empty() {
             return Ok(Vec::new());
         }
-        let nested = |plugs: Result<Vec<Plug>, PortError>| {
-            let plugs = plugs.inspect_err(|error| self.parents.invalidate_after(node, error))?;
-            Ok::<_, PortError>(Vec::from_iter(plugs.into_iter().map(Ok)))
-        };
+        let forget_parent = |error: &PortError| self.parents.invalidate_after(node, error);
         let plugs = match target {
             BindingTarget::Host(host) => self.plug_on_host(node, host, ports).await,
-            BindingTarget::Trunk(parent) => nested(self.add_to_trunk(node, parent, ports).await)?,
-            BindingTarget::AddressPairs(parent) => nested(self.add_address_pairs(parent, ports).await)?,
+            BindingTarget::Trunk(parent) => {
+                self.add_to_trunk(node, parent, ports).await.inspect_err(forget_parent)?.into_iter().map(Ok).collect()
+            }
+            BindingTarget::AddressPairs(parent) => {
+                let bindings = Box::pin(self.add_address_pairs(node, parent, ports)).await;
+                return Ok(bindings.inspect_err(forget_parent)?.into_iter().map(Ok).collect());
+            }
         };
         Ok(ports.iter().zip(plugs).map(|(port, plug)| Ok(binding(port, plug?))).collect())
     }

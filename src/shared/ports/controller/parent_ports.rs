@@ -8,12 +8,15 @@ use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 use tracing::info;
 
-use crate::api::Id;
 use crate::api::mark::Mark;
 use crate::api::neutron::{AddressPair, MAX_NAME_LENGTH, Port, Subport, Trunk, TrunkDetails};
+use crate::api::{Id, Mac};
 use crate::clients::openstack::{Error, Neutron};
+use crate::runtime::lock;
 use crate::shared::plan::rights::Right;
-use crate::shared::ports::plan::nesting::{new_subports, with_pairs, without_pairs};
+use crate::shared::ports::plan::nesting::{
+    macs_of_macvlan, new_subports, pairs_with_other_macs, with_pairs, with_shared_mac, without_pairs,
+};
 
 /// How many times a removal or a change to a trunk is tried if it conflicts with somebody else's change.
 const ATTEMPTS: u32 = 3;
@@ -48,6 +51,16 @@ pub enum UnusableParent {
          nothing for other addresses. Run `openstack port set --enable-port-security --security-group GROUP {0}`."
     )]
     NoPairs(Id),
+    #[error(
+        "Since release 28, Neutron lets pods on the node's port {0} send only with that port's MAC address, which \
+         takes an ipvlan. Upgrade kuryr-daemon on the node, and check that its kernel has the module ipvlan."
+    )]
+    NoIpvlan(Id),
+}
+
+/// Whether Neutron has refused a port because one of its pairs has another MAC address.
+pub fn is_refused_for_mac(error: &Error) -> bool {
+    error.is_kind("InvalidVirtualMACAddress")
 }
 
 fn is_concurrent_change(error: &Error) -> bool {
@@ -148,6 +161,20 @@ pub async fn allow_pairs(
         .unwrap_or_else(|| Err(UnusableParent::Gone(parent.clone()))))
 }
 
+/// Gives the parent's MAC address to the pairs of all macvlans, in one call because Neutron refuses a port on which any
+/// is left. `known` are MAC addresses of pods, whose ports may have been deleted.
+pub async fn share_mac(neutron: &Neutron, parent: &Id, known: &[Mac]) -> Result<(), Error> {
+    let share = async |port: Port| {
+        let mut ours = known.to_vec();
+        for (address, _) in pairs_with_other_macs(&port).filter(|(_, mac)| !known.contains(mac)) {
+            let filters = [("network_id", port.network_id.as_str()), ("fixed_ips", &format!("ip_address={address}"))];
+            ours.extend(neutron.list(&filters).await?.iter().flat_map(macs_of_macvlan));
+        }
+        set_pairs(neutron, &port, with_shared_mac(&port, &ours)).await
+    };
+    change_parent(neutron, parent, ATTEMPTS, share).await.map(drop)
+}
+
 /// Detaches the nested ports among `ports` from their parents, and makes no call if there are none. A port that is
 /// already detached is skipped.
 pub async fn detach_from_parents(neutron: &Neutron, ports: &[&Port]) -> Result<(), Error> {
@@ -161,7 +188,12 @@ pub async fn detach_from_parents(neutron: &Neutron, ports: &[&Port]) -> Result<(
             }
             set_pairs(neutron, &port, without_pairs(&port, &own)).await
         };
-        change_parent(neutron, &parent, ATTEMPTS, remove).await?;
+        let outcome = change_parent(neutron, &parent, ATTEMPTS, remove).await;
+        // The pairs that are in the way may be those of running pods, so changing them is left to `PortBinder`.
+        if outcome.as_ref().is_err_and(is_refused_for_mac) {
+            lock(&neutron.blocked_parents).insert(parent.clone());
+        }
+        outcome?;
     }
     Ok(())
 }

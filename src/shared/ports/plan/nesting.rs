@@ -6,8 +6,9 @@ use std::net::IpAddr;
 
 use crate::api::findings::{Finding, Verdict, listed};
 use crate::api::kuryr_node::{Nesting, Node};
+use crate::api::kuryr_port::KuryrPort;
 use crate::api::neutron::{AddressPair, Port, Subport, TrunkDetails};
-use crate::api::plug::{DRIVER_LABEL, Driver, Parent, UnsupportedDriver, VLAN_IDS};
+use crate::api::plug::{DRIVER_LABEL, Driver, Parent, Plug, UnsupportedDriver, VLAN_IDS};
 use crate::api::{Id, Mac};
 use crate::config::Drivers;
 
@@ -131,6 +132,33 @@ pub fn with_pairs(parent: &Port, wanted: &[AddressPair]) -> Vec<AddressPair> {
         |old: &AddressPair| !wanted.contains(old) && wanted.iter().any(|new| address_of(new) == address_of(old));
     let kept = parent.allowed_address_pairs.iter().filter(|old| !is_replaced(old));
     kept.chain(wanted.iter().filter(|new| !parent.allowed_address_pairs.contains(new))).cloned().collect()
+}
+
+/// Returns the MAC addresses that the macvlans of these pods were given.
+pub fn macvlan_macs<'a>(kuryr_ports: impl Iterator<Item = &'a KuryrPort>, parent: &Parent) -> Vec<Mac> {
+    let vifs = kuryr_ports.flat_map(KuryrPort::readable_vifs).map(|(_, vif)| vif);
+    vifs.filter(|vif| vif.plug == (Plug::Macvlan {}) && vif.mac != parent.mac).map(|vif| vif.mac).collect()
+}
+
+/// Returns the parent's pairs that have another MAC address than its own, each as its address and that MAC address.
+pub fn pairs_with_other_macs(parent: &Port) -> impl Iterator<Item = (IpAddr, Mac)> {
+    let pairs = parent.allowed_address_pairs.iter().filter_map(|pair| address_of(pair).zip(pair.mac_address));
+    pairs.filter(|(_, mac)| *mac != parent.mac_address)
+}
+
+/// Returns the MAC addresses that a macvlan on this port may have. The Python Kuryr used the port's own.
+pub fn macs_of_macvlan(port: &Port) -> Vec<Mac> {
+    if port.is_for_pods() { vec![port.mac_address, counterpart_mac(port.mac_address)] } else { Vec::new() }
+}
+
+/// Returns the parent's pairs, with its own MAC address in place of those in `ours`.
+pub fn with_shared_mac(parent: &Port, ours: &[Mac]) -> Vec<AddressPair> {
+    let shared = |(address, _): (IpAddr, Mac)| AddressPair {
+        ip_address: address.to_string(),
+        mac_address: Some(parent.mac_address),
+    };
+    let changed = pairs_with_other_macs(parent).filter(|(_, mac)| ours.contains(mac));
+    with_pairs(parent, &Vec::from_iter(changed.map(shared)))
 }
 
 /// Returns the parent's pairs without those of `ports`. Ports on other networks are ignored, because the same address

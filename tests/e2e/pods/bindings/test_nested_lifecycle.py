@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.bindings import assert_kuryrctl_finds_no_problem
-from support.guests import LINGERING, NESTED_NODE, await_nothing_left, link_of, mixed, trunk
+from support.guests import LINGERING, NESTED_NODE, await_nothing_left, kind_on_own_network, link_of, mixed, trunk
 from support.lab import CONTROLLER, ids, keystone, kubectl, kuryrctl, neutron
 
 pytestmark = [pytest.mark.bindings, NESTED_NODE]
@@ -24,7 +24,8 @@ def test_a_further_interface_on_the_pods_own_subnet_answers_for_itself(pods, vla
         pods.apply("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition", name, {}, annotations=annotations)
     vlan.create("web", annotations={"k8s.v1.cni.cncf.io/networks": "tagged,paired"})
     far, web = pods.start("far", "node2"), vlan.running("web")
-    assert [link_of(web, f"eth{n}")["linkinfo"]["info_kind"] for n in range(3)] == ["vlan", "vlan", "macvlan"]
+    kinds = [link_of(web, f"eth{n}")["linkinfo"]["info_kind"] for n in range(3)]
+    assert kinds == ["vlan", "vlan", kind_on_own_network()]
     assigned = [entry for n in range(3) for entry in link_of(web, f"eth{n}")["addr_info"]]
     addresses = [entry["local"] for entry in assigned if entry["scope"] == "global"]
     assert len(addresses) == 6 and [address for address in addresses if not far.pings(address)] == []

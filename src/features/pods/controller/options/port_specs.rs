@@ -80,7 +80,7 @@ impl PodOptions<'_> {
                 if let (BindingTarget::AddressPairs(_), Some(mac)) =
                     (&binding_target, selection.as_ref().and_then(|it| it.mac))
                 {
-                    self.require_free_mac(&network, mac).await?;
+                    self.require_usable_mac(pod, &network, mac).await?;
                 }
                 Ok(PortSpec { network, binding_target, selection, attributes })
             }
@@ -100,9 +100,16 @@ impl PodOptions<'_> {
         Ok(addresses.iter().find_map(|address| why_reserved(*address, network, &services, &nodes)))
     }
 
-    /// Fails if another port has this MAC address. Neutron does not check that for a macvlan, whose MAC address appears
-    /// only in an allowed address pair.
-    async fn require_free_mac(&self, network: &PodNetwork, mac: Mac) -> Result<(), PodError> {
+    /// Fails if the pod can have no macvlan, or if another port has this MAC address. Neutron does not check that for a
+    /// macvlan, whose MAC address appears only in an allowed address pair.
+    async fn require_usable_mac(&self, pod: &Pod, network: &PodNetwork, mac: Mac) -> Result<(), PodError> {
+        if self.binder.must_share_mac(&pod.spec.node_name).await? {
+            let why = format!(
+                "it asks for {mac}, but since Neutron 28, pods with nested-macvlan have the MAC address of their VM. \
+                 Ask for none, or use nested-vlan"
+            );
+            return Err(InvalidNetworks::Annotation(why).into());
+        }
         let filters = [("network_id", network.id.as_str()), ("mac_address", &mac.to_string())];
         match self.clients.neutron.list::<Port>(&filters).await?.iter().any(|port| port.mac_address == mac) {
             true => Err(InvalidNetworks::Annotation(format!("another port has the MAC address {mac}")).into()),

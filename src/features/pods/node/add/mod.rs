@@ -245,6 +245,7 @@ impl AddCall<'_> {
         parked_row: Option<String>,
     ) -> Result<Attachment, Error> {
         let context = self.context;
+        attachment.wiring.mac = context.mac_for(&attachment.wiring);
         let Wiring { port, mac, plug, mtu, .. } = &attachment.wiring.clone();
         context.attachments.write(&attachment)?;
         attachment.wiring.routes = context.attach_to_sandbox(&self.netns, &attachment, parked_row.is_some()).await?;
