@@ -37,7 +37,9 @@ impl KuryrNodeSpec {
         let mut changes =
             serde_json::json!({"spec": {"uplink": node_interface, "disconnected": node_interface.is_none()}});
         // These fields are not serialized when they are empty, but a merge patch needs a null to remove an old value.
-        for field in ["chosenRanges", "anySource", "nodePorts"].into_iter().filter(|_| node_interface.is_some()) {
+        for field in
+            ["chosenRanges", "anySource", "clientRanges", "nodePorts"].into_iter().filter(|_| node_interface.is_some())
+        {
             changes["spec"]["uplink"][field] = changes["spec"]["uplink"][field].take();
         }
         changes
@@ -51,6 +53,11 @@ impl KuryrNode {
 
     pub fn parent(&self) -> Option<&Parent> {
         self.spec.nesting.as_ref()?.parent.as_ref()
+    }
+
+    /// Returns the VM's MAC address if the pods on the VM's network share it.
+    pub fn shared_mac(&self) -> Option<Mac> {
+        self.parent().filter(|_| self.spec.shared_mac).map(|parent| parent.mac)
     }
 
     pub fn error(&self) -> Option<&str> {
@@ -118,6 +125,10 @@ pub struct KuryrNodeSpec {
     /// It is set if the node is a VM whose pods send through the VM's port. Such a node needs no Open vSwitch.
     #[serde(deserialize_with = "if_readable")]
     pub nesting: Option<Nesting>,
+    /// Whether the pods on the VM's own network have its MAC address, even those whose VIFs name another. It is never
+    /// cleared, because the kernel allows no macvlan beside their ipvlans.
+    #[serde(rename = "sharedMac", skip_serializing_if = "std::ops::Not::not")]
+    pub shared_mac: bool,
     #[serde(deserialize_with = "if_readable", skip_serializing_if = "Option::is_none")]
     pub host: Option<HostSpec>,
 }
@@ -188,6 +199,9 @@ pub struct NodeInterface {
     /// client's own address to a pod behind a `hostPort` or `externalTrafficPolicy: Local`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub any_source: bool,
+    /// If Neutron allows only some addresses instead of any, the node shows the clients in these ranges.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub client_ranges: Vec<IpNet>,
     /// The NodePorts on which the port's security groups admit every client of a load balancer.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub node_ports: Vec<PortRange>,
@@ -276,6 +290,9 @@ pub struct HostReport {
     /// Whether the daemon gives pods the ports of its pools by itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chooses_ports: Option<bool>,
+    /// Whether the daemon and the kernel of a nested node can give pods an ipvlan.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ipvlan: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -15,11 +15,18 @@ pub const POD_DEVICE_OWNER: &str = "compute:kuryr";
 /// The device owner of a node's own port. It differs from that of pods, because the Python Kuryr's controller would
 /// take such a port into its pools.
 pub const NODE_DEVICE_OWNER: &str = "compute:kuryr-node";
+/// The owner of a pod's port, and the one that the port gets so that a `member` may delete it. If the deletion is
+/// interrupted, the second still shows whose port it is.
+pub const POD_DEVICE_OWNERS: [&str; 2] = [POD_DEVICE_OWNER, "kuryr:deleting"];
+/// The same for a node's own port.
+pub const NODE_DEVICE_OWNERS: [&str; 2] = [NODE_DEVICE_OWNER, "kuryr-node:deleting"];
 /// The device owner of a borrowed port while a pod uses it. Kuryr never deletes a port with this owner.
 pub const BORROWED_DEVICE_OWNER: &str = "compute:kuryr-borrowed";
 /// The device owner that Neutron sets while a port is on a trunk. When the port leaves the trunk, Neutron clears the
 /// owner.
 pub const SUBPORT_OWNER: &str = "trunk:subport";
+/// The device owner of the port from which OVN serves metadata on a network.
+pub const METADATA_OWNER: &str = "network:distributed";
 /// The name of an idle pooled port if `port_debug` is set.
 pub const POOL_PORT_NAME: &str = "kuryr-pool-port";
 pub const ROUTER_INTERFACE_OWNERS: [&str; 3] =
@@ -112,6 +119,12 @@ impl Port {
         borrower(&self.device_owner, &self.device_id)
     }
 
+    /// Returns the device owner under which a `member` may delete this port, if the port is Kuryr's and needs one.
+    pub fn owner_for_deletion(&self) -> Option<&'static str> {
+        let mut owners = [POD_DEVICE_OWNERS, NODE_DEVICE_OWNERS].into_iter();
+        owners.find_map(|[usual, for_deletion]| (self.device_owner == usual).then_some(for_deletion))
+    }
+
     pub fn has_port_security(&self) -> bool {
         self.port_security_enabled != Some(false)
     }
@@ -141,7 +154,7 @@ impl Port {
 /// Whether the device owner is one that Kuryr's ports for pods can have. Any other owner means that somebody else has
 /// taken the port.
 fn is_for_pods(device_owner: &str, description: &str) -> bool {
-    device_owner == POD_DEVICE_OWNER
+    POD_DEVICE_OWNERS.contains(&device_owner)
         || (matches!(device_owner, SUBPORT_OWNER | "") && Mark::parent_in(description).is_some())
 }
 
@@ -222,6 +235,17 @@ impl PortOwnership {
     pub fn mark(&self) -> Option<Mark> {
         Mark::parse(&self.description)
     }
+}
+
+/// A port reduced to its addresses.
+#[derive(Clone, Debug, Deserialize)]
+pub struct PortAddresses {
+    pub fixed_ips: Vec<FixedIp>,
+}
+
+impl Collection for PortAddresses {
+    const PATH: &str = "ports";
+    const FIELDS: &[&str] = &["id", "fixed_ips"];
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -1,8 +1,10 @@
 mod further_networks;
 mod lifecycle;
+mod members;
 mod nested;
 mod openstack_faults;
 mod options;
+mod shared_mac;
 mod support;
 mod trunks;
 mod without_pools;

@@ -1,10 +1,11 @@
 //! Makes a new port usable on its node, whichever driver the node has.
 //!
 //! [`PortBinder`] dispatches to `host.rs`, `vlan.rs` or `macvlan.rs`. For nested nodes, `parents.rs` finds the VM's
-//! port, `parent_ports.rs` changes it, and `trunks.rs` deletes its trunk. `lookups.rs` polls ports, and
-//! `kuryr_ports.rs` passes the result to the daemon. `held_addresses.rs` and `unknown_outcomes.rs` track the addresses
-//! and calls that still need care.
+//! port, `parent_ports.rs` changes it, and `trunks.rs` deletes its trunk. `creation.rs` creates ports, `lookups.rs`
+//! polls them, and `kuryr_ports.rs` passes the result to the daemon. `held_addresses.rs` and `unknown_outcomes.rs`
+//! track the addresses and calls that still need care.
 
+mod creation;
 pub mod error;
 pub mod held_addresses;
 mod host;
@@ -19,6 +20,7 @@ mod vlan;
 
 use std::convert::Infallible;
 
+use self::creation::Rooms;
 use self::error::{PortCause, PortError};
 use self::lookups::Lookups;
 use self::parents::Parents;
@@ -26,7 +28,7 @@ use self::unknown_outcomes::UnknownOutcomes;
 use super::plan::nesting::driver_of;
 use super::plan::pod_network::{BindingTarget, binding};
 use crate::api::neutron::Port;
-use crate::api::plug::{Driver, Plug};
+use crate::api::plug::Driver;
 use crate::api::pod_network::Binding;
 use crate::config::ControllerSettings;
 use crate::framework::caches::Caches;
@@ -43,6 +45,7 @@ pub struct PortBinder<'a> {
     shards: &'a Shards,
     topology: &'a Topology,
     parents: Parents,
+    rooms: Rooms,
     pub lookups: Lookups,
     pub unknown_outcomes: UnknownOutcomes,
 }
@@ -56,6 +59,7 @@ impl<'a> PortBinder<'a> {
             shards: &context.shards,
             topology: &context.topology,
             parents: Parents::default(),
+            rooms: Rooms::default(),
             lookups: Lookups::default(),
             unknown_outcomes: UnknownOutcomes::default(),
         }
@@ -66,6 +70,7 @@ impl<'a> PortBinder<'a> {
             never = self.lookups.run_batches(&self.clients.neutron) => never,
             never = self.run_parent_discovery() => never,
             never = self.run_trunk_removal() => never,
+            never = Box::pin(self.run_macvlan_checks()) => never,
         }
     }
 
@@ -98,14 +103,16 @@ impl<'a> PortBinder<'a> {
         if ports.is_empty() {
             return Ok(Vec::new());
         }
-        let nested = |plugs: Result<Vec<Plug>, PortError>| {
-            let plugs = plugs.inspect_err(|error| self.parents.invalidate_after(node, error))?;
-            Ok::<_, PortError>(Vec::from_iter(plugs.into_iter().map(Ok)))
-        };
+        let forget_parent = |error: &PortError| self.parents.invalidate_after(node, error);
         let plugs = match target {
             BindingTarget::Host(host) => self.plug_on_host(node, host, ports).await,
-            BindingTarget::Trunk(parent) => nested(self.add_to_trunk(node, parent, ports).await)?,
-            BindingTarget::AddressPairs(parent) => nested(self.add_address_pairs(parent, ports).await)?,
+            BindingTarget::Trunk(parent) => {
+                self.add_to_trunk(node, parent, ports).await.inspect_err(forget_parent)?.into_iter().map(Ok).collect()
+            }
+            BindingTarget::AddressPairs(parent) => {
+                let bindings = Box::pin(self.add_address_pairs(node, parent, ports)).await;
+                return Ok(bindings.inspect_err(forget_parent)?.into_iter().map(Ok).collect());
+            }
         };
         Ok(ports.iter().zip(plugs).map(|(port, plug)| Ok(binding(port, plug?))).collect())
     }

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::openstack::Release;
 use crate::openstack::call::{Caller, Refusal, Result};
 use crate::openstack::cloud::Cloud;
 use crate::openstack::fields::{Fields, take};
@@ -13,6 +14,9 @@ pub fn can_see(cloud: &Cloud, caller: &Caller, kind: Kind, row: &Value) -> bool 
     }
     match kind {
         Kind::Network | Kind::Subnet | Kind::Port if caller.acts_as("service") => true,
+        Kind::Port => {
+            cloud.store.get(Kind::Network, row.text("network_id")).is_ok_and(|it| it["project_id"] == caller.project)
+        }
         Kind::Subnet => visible(cloud, caller, Kind::Network, row.text("network_id")).is_ok(),
         _ => row.is("shared") || row.is("router:external"),
     }
@@ -46,6 +50,15 @@ pub fn check_request(caller: &Caller, kind: Kind, action: &str, given: &Value) -
         return Err(forbidden(&format!("{rule}:binding:host_id")));
     }
     Ok(())
+}
+
+/// Since Neutron 29, a member may not delete what looks like the port of a server.
+pub fn check_port_deletion(cloud: &Cloud, caller: &Caller, id: &str) -> Result<()> {
+    let is_of_server = cloud.store.get(Kind::Port, id)?.text("device_owner").starts_with("compute:");
+    match is_of_server && cloud.options.neutron >= Release(29, 0, 0) && !caller.acts_as("service") {
+        true => Err(forbidden("delete_port")),
+        false => Ok(()),
+    }
 }
 
 pub fn hide_fields(caller: &Caller, kind: Kind, shown: &mut Value) {
