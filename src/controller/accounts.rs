@@ -88,23 +88,23 @@ impl AccountReconciler<'_> {
         let cluster = &self.context.clients.kubernetes;
         let key = accounts::key_of(&node.key().name);
         let account = self.accounts.get(&key);
-        match account.as_ref().map(|account| account.owner(Some(node))) {
-            Some(Owner::ThisNode) => {}
-            Some(Owner::EarlierNode) => return Ok(()),
-            Some(Owner::None) | None => {
-                // The cache may still show a deleted Node of the same name. With that as its owner, Kubernetes would
-                // delete the new account at once.
-                let present = cluster.get::<Node>(&node.key()).await?;
-                if present.is_none_or(|present| present.metadata.uid != node.metadata.uid) {
-                    return Ok(());
-                }
-                if let Some(account) = account {
-                    self.accounts.catch_up_with(&cluster.set_owner(&account, node).await?).await;
-                    info!("The ServiceAccount {key} now ends with its Node");
-                } else {
-                    cluster.create_any(&accounts::service_account(&key.name, Some(node)), false).await?;
-                }
+        let owner = account.as_ref().map(|account| account.owner(Some(node)));
+        let has_its_right = self.roles.get(&key).is_some() && self.bindings.get(&key).is_some();
+        if owner == Some(Owner::EarlierNode) || (owner == Some(Owner::ThisNode) && has_its_right) {
+            return Ok(());
+        }
+        // The cache may still show a Node that has been deleted. Kubernetes would at once delete whatever that owned,
+        // even the account of a new Node with the same name.
+        if cluster.get::<Node>(&node.key()).await?.is_none_or(|present| present.metadata.uid != node.metadata.uid) {
+            return Ok(());
+        }
+        match account {
+            None => drop(cluster.create_any(&accounts::service_account(&key.name, Some(node)), false).await?),
+            Some(account) if owner == Some(Owner::None) => {
+                self.accounts.catch_up_with(&cluster.set_owner(&account, node).await?).await;
+                info!("The ServiceAccount {key} now ends with its Node");
             }
+            Some(_) => {}
         }
         if self.roles.get(&key).is_none() {
             cluster.create_any(&accounts::role(node), false).await?;

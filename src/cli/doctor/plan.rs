@@ -110,7 +110,10 @@ pub fn quotas(rooms: &BTreeMap<String, Capacity>, project: Option<&Id>, settings
         let (verdict, state) = scarcity(*room)?;
         let project = project.map_or("PROJECT", Id::as_str);
         let remedy = format!("openstack quota set {} {} {project}", quota.flag, room.total.saturating_mul(2).max(100));
-        Some(verdict.on("Quota", format!("The quota for {} {state}. Run `{remedy}`.", quota.resource)))
+        Some(
+            verdict
+                .on("Quota", format!("The quota for {} {state}. As an administrator, run `{remedy}`.", quota.resource)),
+        )
     });
     let free = listed(limited.iter().map(|(quota, room)| counted(room.free, quota.resource.replace('_', " "))));
     or_ok(scarce, "Quota", if free.is_empty() { "no limit".into() } else { format!("free: {free}") })

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::api::findings::{counted, listed};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
 use crate::api::kuryr_port::KuryrPort;
-use crate::api::neutron::{NODE_DEVICE_OWNER, Port, PortOwnership};
+use crate::api::neutron::{NODE_DEVICE_OWNERS, Port, PortOwnership};
 use crate::api::{Id, kuryr_network_policy, kuryr_port_pool};
 use crate::cli::admin_context::{AdminArgs, AdminContext, InventorySnapshot};
 use crate::cli::output::print_line;
@@ -29,7 +29,7 @@ impl Back {
         let work = async {
             let inventory = admin.fetch_inventory().await?;
             let own_ports = own_ports(&inventory);
-            if own_ports.iter().any(|port| port.device_owner == NODE_DEVICE_OWNER) {
+            if own_ports.iter().any(|port| NODE_DEVICE_OWNERS.contains(&&*port.device_owner)) {
                 let remedy = "Run kuryr-controller once with [kubernetes] connect_nodes = false";
                 return Err(format!(
                     "The nodes have ports of their own, which the Python Kuryr does not manage. {remedy}"

@@ -48,7 +48,8 @@ impl Right {
             ),
             Self::CreateQosPolicies => (
                 "pods start without their bandwidth limits",
-                "The cloud's administrator can give it the role manager, or admin before Neutron 2024.2",
+                "The cloud's administrator can give it the role admin. From Neutron 2024.2, manager is enough for a user \
+                 without the role service",
             ),
             Self::UseOctavia => (
                 "Services get no floating IP, and VMs cannot call cluster IPs",

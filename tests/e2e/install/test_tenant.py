@@ -43,7 +43,7 @@ def await_ready(node):
 
 
 def our_pods():
-    return json.loads(kubectl("-n kube-system get pods -o json"))["items"]
+    return json.loads(kubectl("-n kube-system get pods -l '!job-name' -o json"))["items"]
 
 
 @contextlib.contextmanager
@@ -134,6 +134,12 @@ def test_helm_install_alone_leads_to_a_pod_that_reaches_a_service_and_a_vm(guest
     assert trunk()["description"].endswith(" node=nested")
 
 
+def test_doctor_finds_no_failure_and_names_what_a_member_lacks(guest):
+    doctor = "kubectl -n kube-system exec deployment/kuryr-controller -- kuryrctl doctor --config-dir /etc/kuryr"
+    said = " ".join(sh("control", doctor).split())
+    assert "it may create trunks" in said and "may not create QoS policies" in said
+
+
 def test_the_tenant_gets_policies_and_floating_ips(guest, server):
     client, services = PODS.running("client"), Services(PODS)
     services.create("public", type="LoadBalancer", selector={"role": "web"})
@@ -146,12 +152,6 @@ def test_the_tenant_gets_policies_and_floating_ips(guest, server):
     PODS.apply("networking.k8s.io/v1", "NetworkPolicy", "pods-only", spec)
     until(lambda: server.replies(web, 8080) == {"none"}, "the policy to keep the VM out", PATIENCE)
     client.await_replies({"web"}, web, 8080)
-
-
-def test_doctor_finds_no_failure_and_names_what_a_member_lacks(guest):
-    doctor = "kubectl -n kube-system exec deployment/kuryr-controller -- kuryrctl doctor --config-dir /etc/kuryr"
-    said = " ".join(sh("control", doctor).split())
-    assert "it may create trunks" in said and "may not create QoS policies" in said
 
 
 def test_helm_upgrade_loses_no_ping(guest, server):
@@ -189,5 +189,7 @@ def test_after_the_documented_removal_nothing_of_ours_is_left(guest, before):
     sh("control", "kubectl get crds -o name | grep '/kuryr.*[.]openstack[.]org$' | xargs kubectl delete")
     sh("nested", f"rm {PLUGIN} {CONFLIST}")
     kinds = "clusterroles,clusterrolebindings,roles,serviceaccounts,configmaps,secrets,jobs,pods,namespaces"
+    # Kubernetes would delete it after an hour.
+    kubectl("-n kube-system delete job kuryr-bootstrap")
     until(lambda: "kuryr" not in kubectl(f"get -A -o name {kinds}"), "Kuryr's objects to go", PATIENCE)
     assert everything() == before

@@ -55,10 +55,14 @@ kind: Job
 metadata:
   name: kuryr-bootstrap
   namespace: kube-system
-  annotations: {{ merge (dict "helm.sh/hook-weight" "1" "helm.sh/hook-output-log-policy" "hook-succeeded,hook-failed") $hook | toJson }}
+  annotations:
+    helm.sh/hook: {{ get $hook "helm.sh/hook" }}
+    helm.sh/hook-weight: "1"
+    helm.sh/hook-output-log-policy: hook-failed
 spec:
   backoffLimit: 0
-  ttlSecondsAfterFinished: 86400
+  # Its log says what only an administrator could add, so it is kept for a while.
+  ttlSecondsAfterFinished: 3600
   template:
     {{- include "kuryr.jobPod" (dict "root" . "account" "kuryr-bootstrap" "command" $command "configMaps" (list "kuryr-bootstrap-input")) | nindent 4 }}
 {{- end }}

@@ -10,8 +10,10 @@ use super::{Plan, Snapshot};
 /// This much of the rule quota is left free, because each new group briefly has the cloud's template rules, and several
 /// groups are created at once.
 const RESERVED_RULES: usize = 16;
-/// This many spare groups are kept even if the quota is too small for the policies.
+/// This many spare groups are kept even if the quota is too small for the policies, but never more than a tenth of it.
 const FEWEST_SPARES: usize = 2;
+/// Spare groups leave this much of the quota free, because a tenant's project has other uses too.
+const RESERVED_GROUPS: usize = 2;
 
 /// How much of the project's quotas the policies may use. `None` means that there is no limit.
 #[derive(Clone, Debug, Default)]
@@ -37,10 +39,15 @@ impl Usage {
     }
 }
 
+fn most_spares(room: usize, needed: usize) -> usize {
+    room.saturating_sub(needed + RESERVED_GROUPS).max(FEWEST_SPARES.min(room / 10))
+}
+
 /// Cuts the plan down to the quota. Some spare groups go first, and the other shared groups are never cut.
 pub fn apply(quota: &Quota, snapshot: &Snapshot, plan: &mut Plan) {
-    if quota.groups.is_some_and(|room| plan.groups.len() > room) {
-        for spare in GroupKey::spares().skip(FEWEST_SPARES) {
+    if let Some(room) = quota.groups {
+        let needed = plan.groups.keys().filter(|key| !key.is_spare()).count();
+        for spare in GroupKey::spares().skip(most_spares(room, needed)) {
             plan.groups.remove(&spare);
             plan.demands.remove(&spare);
         }
@@ -147,6 +154,12 @@ mod tests {
         assert_eq!(fair_shares(&[500, 2, 400], 100), [49, 2, 49]);
         assert_eq!(fair_shares(&[1, 1, 1], 2), [1, 1, 0]);
         assert_eq!(fair_shares(&[5, 2], 100), [5, 2]);
+    }
+
+    #[test]
+    fn under_neutrons_default_quota_no_spare_group_takes_the_place_of_a_policy() {
+        assert_eq!([3, 5, 9].map(|needed| most_spares(5, needed)), [0, 0, 0]);
+        assert_eq!([3, 595, 900].map(|needed| most_spares(600, needed)), [595, 3, 2]);
     }
 
     #[test]

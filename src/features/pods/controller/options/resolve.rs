@@ -227,7 +227,9 @@ impl PodOptions<'_> {
     }
 
     async fn require_extension(&self, key: &str, alias: &str) -> Result<(), PodError> {
-        let why = format!("Neutron lacks the extension {alias}. Enable that, or remove the annotation");
+        let why = format!(
+            "Neutron lacks the extension {alias}. Have the cloud's administrator enable it, or remove the annotation"
+        );
         if self.has_extension(alias).await? { Ok(()) } else { Err(OptionError::invalid(key, why).into()) }
     }
 
@@ -265,7 +267,7 @@ impl PodOptions<'_> {
             return Ok(Err("nested-macvlan cannot limit one pod. Choose another node"));
         }
         if !self.has_extension("qos").await? {
-            return Ok(Err("Neutron lacks the extension qos. Enable that"));
+            return Ok(Err("Neutron lacks the extension qos. The cloud's administrator can enable it"));
         }
         let networks: Vec<Network> = self.clients.neutron.list_any("id", &[&class.id]).await?;
         if has_policy || networks.iter().any(|network| network.qos_policy_id.is_some()) {
@@ -279,9 +281,9 @@ impl PodOptions<'_> {
             .await
         {
             // Neutron answers with PolicyCheckError instead of a 403 for a manager who also has the role `service`.
-            Err(error) if error.has_status(StatusCode::FORBIDDEN) || error.is_kind("PolicyCheckError") => {
-                Ok(Err("the user in [neutron] may not make QoS policies. Give it the admin role"))
-            }
+            Err(error) if error.has_status(StatusCode::FORBIDDEN) || error.is_kind("PolicyCheckError") => Ok(Err(
+                "Kuryr's user may not create QoS policies. The cloud's administrator can give it the role admin, or manager without service",
+            )),
             made => Ok(Ok(made?)),
         }
     }
