@@ -9,11 +9,11 @@ LAB_PACKAGES := ca-certificates curl debian-archive-keyring iproute2 mmdebstrap 
 KEEP := tools/keep-owner
 CARGO := $(KEEP) tools/cargo
 VENV := target/venv
-PYTEST := $(KEEP) tools/test-in-lab $(VENV)/bin/pytest tests/e2e --verbose --durations=10 $(PYTEST_ARGS)
+PYTEST := $(KEEP) tools/test-in-lab $(VENV)/bin/pytest --verbose --durations=10 $(PYTEST_ARGS)
+RELEASES := tests/e2e/releases
 # The markers, beside ovs, of the tests that `test-lab` leaves to a target of their own.
 OWN_TARGET := slow services published policy recovery takeover chaos packages bootstrap operations bindings hybrid choices ingress
-OWN_TARGET += upgrade traefik
-OWN_TARGET += joining tenant
+OWN_TARGET += upgrade traefik releases joining tenant
 
 # Cargo's name for how the programs are built.
 export PROFILE ?= release
@@ -22,7 +22,7 @@ export PROGRAMS ?=
 export PYTHONDONTWRITEBYTECODE := 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: test-joining test-tenant
+.PHONY: test-joining test-tenant test-oldest test-newest
 .PHONY: help demo test lint lint-packages test-unit test-controller test-lab test-slow test-services test-policy test-ovs test-recovery
 .PHONY: test-upgrade test-takeover test-packages test-bootstrap test-operations test-bindings test-choices test-ingress
 .PHONY: test-traefik test-published conformance chaos fuzz bench scale build deb rpm image lab-image stand-ins clean root rust lint-and-build
@@ -133,6 +133,12 @@ test-ingress: root deb stand-ins lab-image $(VENV)/installed ## Test Ingresses a
 test-traefik: root deb lab-image $(VENV)/installed ## Run the commands of docs/traefik.md on a fresh lab (root)
 	tests/lab/fetch-traefik
 	$(PYTEST) -m traefik
+
+test-oldest: root deb stand-ins lab-image $(VENV)/installed ## Send traffic through every feature on Debian 12's Zed (root)
+	TEST_LAB_RELEASE=oldest $(PYTEST) @$(RELEASES)/every-feature.txt $(RELEASES)/test_oldest.py
+
+test-newest: root deb stand-ins lab-image $(VENV)/installed ## Send traffic through every feature on the newest Neutron and Octavia (root)
+	TEST_LAB_RELEASE=newest $(PYTEST) @$(RELEASES)/every-feature.txt $(RELEASES)/test_newest.py
 
 conformance: root deb lab-image ## Build Kubernetes' own network tests and run them on a fresh lab; takes CONFORMANCE_ARGS (root)
 	@tools/apt-install dpkg-dev python3

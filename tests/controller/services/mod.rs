@@ -3,6 +3,7 @@ mod faults;
 mod floating_ips;
 mod lifecycle;
 mod listeners;
+mod releases;
 mod stuck;
 
 use std::collections::BTreeSet;

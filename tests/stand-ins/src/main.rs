@@ -10,13 +10,14 @@ use axum::Router;
 use axum::extract::Request;
 use serde_json::{Value, json};
 use stand_ins::kubernetes::Kubernetes;
-use stand_ins::openstack::{OpenStack, Options};
+use stand_ins::openstack::{OctaviaRelease, OpenStack, Options};
 use tokio::net::TcpListener;
 
-const USAGE: &str = "Usage: stand-ins openstack [amphora]
+const USAGE: &str = "Usage: stand-ins openstack [amphora|oldest|newest]
        stand-ins kubernetes
 
-OpenStack has ML2/OVN and Octavia's OVN provider. With `amphora` it has ML2/OVS, Amphora and Barbican.";
+OpenStack has ML2/OVN and Octavia's OVN provider. With `amphora` it has ML2/OVS, Amphora and Barbican.
+With `oldest` or `newest`, Octavia behaves as in a lab with that LAB_RELEASE.";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> io::Result<ExitCode> {
@@ -26,6 +27,8 @@ async fn main() -> io::Result<ExitCode> {
     let (router, ids) = match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         ["openstack"] => openstack(&url, Options::default()),
         ["openstack", "amphora"] => openstack(&url, Options::amphora()),
+        ["openstack", "oldest"] => openstack(&url, Options::with_octavia(OctaviaRelease::Oldest)),
+        ["openstack", "newest"] => openstack(&url, Options::with_octavia(OctaviaRelease::Newest)),
         ["kubernetes"] => kubernetes(),
         _ => {
             eprintln!("{USAGE}");

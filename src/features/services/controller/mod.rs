@@ -1,9 +1,9 @@
 //! The reconciler that gives each Service a load balancer in Octavia.
 //!
 //! This file queues Services when something changes, and starts each pass. A pass goes to `reconcile`, which uses
-//! `inputs`, `sharing`, `fetch`, `policies`, `draining`, `floating_ip` and [`offers`], or to `release` if the load
-//! balancer is no longer needed. The loops in `capabilities`, `drift` and `nodes` run in the background and queue
-//! Services too.
+//! `inputs`, `sharing`, `fetch`, `provider`, `policies`, `draining`, `floating_ip` and [`offers`], or to `release` if
+//! the load balancer is no longer needed. The loops in `capabilities`, `drift` and `nodes` run in the background and
+//! queue Services too.
 //! [`admission`] and [`proxy`] are independent of the reconciler.
 
 pub mod admission;
@@ -16,6 +16,7 @@ mod inputs;
 mod nodes;
 pub mod offers;
 mod policies;
+mod provider;
 pub mod proxy;
 mod reconcile;
 mod release;
@@ -32,6 +33,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
 use self::capabilities::Discovery;
+use super::plan::batches::{Pace, Watch};
 use super::plan::cloud_provider::has_needless_finalizer;
 use super::plan::repairs::Repairs;
 use crate::api::hosts::Hosts;
@@ -76,6 +78,7 @@ pub struct ServiceReconciler<'a> {
     /// The floating IP of each KuryrLoadBalancer at its last change.
     addresses: Mutex<HashMap<ObjectKey, IpAddr>>,
     draining: draining::Draining,
+    pace: Mutex<Pace>,
 }
 
 /// What we know about a Service's load balancer beyond its KuryrLoadBalancer. It is safe to lose in a restart.
@@ -101,6 +104,10 @@ struct ServiceState {
     repairs: Repairs,
     /// The id of a missing load balancer whose VIP port holds the cluster IP, and when we first saw that port.
     suspect_port: Option<(Id, Instant)>,
+    /// The load balancer that we have asked Neutron about, and the second address that it does not serve.
+    unserved: Option<(Id, Option<IpAddr>)>,
+    /// The last call, if it was a batch that may show the provider's pace.
+    batch: Option<Watch>,
 }
 
 enum LastFetch {
@@ -129,6 +136,7 @@ impl<'a> ServiceReconciler<'a> {
             states: Mutex::default(),
             addresses: Mutex::default(),
             draining: Default::default(),
+            pace: Mutex::default(),
         }
     }
 

@@ -18,6 +18,7 @@ use crate::api::neutron::Subnet;
 use crate::api::notices::WarningEvent;
 use crate::api::octavia::{EarlierTree, LoadBalancer, LoadBalancerTree};
 use crate::api::service::Service;
+use crate::features::services::plan::batches::{Watch, widen};
 use crate::features::services::plan::desired::DesiredLoadBalancer;
 use crate::features::services::plan::draining::leaving;
 use crate::features::services::plan::ownership::service_of;
@@ -95,12 +96,17 @@ impl ServiceReconciler<'_> {
             let planned = desired.notices.clone();
             takeover::avoid_affinity_rebuild(&mut desired, &tree.load_balancer);
             desired.report_fixed_settings(&tree.load_balancer);
+            self.drop_unserved_family(&key, &mut desired, &tree.load_balancer).await?;
             if desired.notices != planned {
                 self.emit_notices(service, kuryr_lb, &desired);
             }
         }
+        let is_public = kuryr_lb.is_some_and(|it| it.public_address().is_some());
         let step = match &tree {
             Some(tree) if tree.is_pending() => Some(Step::Rebuild(&tree.load_balancer.id, RebuildCause::Stuck)),
+            Some(tree) if !is_public => {
+                next_step(&desired, Some(tree)).map(|step| widen(step, &desired, tree, self.pace()))
+            }
             _ => next_step(&desired, tree.as_ref()),
         };
 
@@ -136,7 +142,6 @@ impl ServiceReconciler<'_> {
             if step.adds_members() && !self.policies.are_ready_for(&key, &restrictions, &spec.cluster_ips) {
                 return Ok(Outcome::RequeueAfter(POLICY_POLL_INTERVAL));
             }
-            let is_public = kuryr_lb.as_ref().is_some_and(|it| it.public_address().is_some());
             if let Some(tree) = tree.as_ref().filter(|_| is_public)
                 && let Some(leaving) = leaving(step, &desired, tree)
                 && !self.keep_connections(&leaving).await
@@ -274,6 +279,7 @@ impl ServiceReconciler<'_> {
             _ => None,
         };
         let fetched = self.fetch(query, before_call.as_ref()).await?;
+        self.watch_batch(key, &fetched);
         let is_busy =
             matches!(&fetched, Fetched::Pending(_)) || matches!(&fetched, Fetched::Unlocked(tree) if tree.is_pending());
         self.with_state(key, |state| {
@@ -350,6 +356,7 @@ impl ServiceReconciler<'_> {
         self.with_state(&object, |state| {
             state.wait.restart();
             state.last_fetch = None;
+            state.batch = Watch::of(step, Instant::now());
         });
         Ok(Outcome::RequeueAfter(MIN_POLL_INTERVAL))
     }

@@ -29,7 +29,7 @@ use crate::api::{Id, digest};
 use crate::config::{Grants, Services};
 use crate::features::policy::plan::Restrictions;
 use crate::shared::floating_ip::plan::FloatingIpSpec;
-use crate::shared::load_balancer::plan::provider::Provider;
+use crate::shared::load_balancer::plan::provider::{NO_AFFINITY, NO_DUAL_STACK, Provider};
 
 const MAX_OVN_AFFINITY_SECONDS: u32 = 65_535;
 
@@ -191,6 +191,19 @@ impl DesiredLoadBalancer {
                 self.notices.add_about(NOT_HONOURED, &format!("{PREFIX}{name}"), why);
             }
         }
+    }
+
+    /// Drops the members in the family of a cluster IP that Octavia lists for the load balancer, but does not serve.
+    pub fn drop_family_of(&mut self, unserved: IpAddr) {
+        for listener in &mut self.listeners {
+            listener.members.retain(|target, _| target.is_ipv4() != unserved.is_ipv4());
+            listener.still_serving.retain(|target| target.is_ipv4() != unserved.is_ipv4());
+        }
+        let text = format!(
+            "Only the nodes serve cluster IP {unserved}, and its load balancer does not: {NO_DUAL_STACK}. Once the \
+             cloud has that, delete the Service's KuryrLoadBalancer."
+        );
+        self.notices.add(ADDRESS_SKIPPED, text);
     }
 
     /// Hashes the desired state, together with the other fields of the Service that affect its KuryrLoadBalancer or its
@@ -366,6 +379,11 @@ fn persistence(
     notices: &mut Notices,
 ) -> Option<Persistence> {
     let seconds = service.affinity_seconds()?;
+    if !capabilities.provider.has_affinity() {
+        let text = format!("Only the nodes honour sessionAffinity, and the load balancer does not: {NO_AFFINITY}.");
+        notices.add(NOT_HONOURED, text);
+        return None;
+    }
     let persistence_timeout = capabilities.provider.is_ovn().then_some(seconds.min(MAX_OVN_AFFINITY_SECONDS));
     let has_other_clients = service.is_load_balancer() || !settings.socket_hooks;
     if has_other_clients && persistence_timeout.unwrap_or(DEFAULT_AFFINITY_SECONDS) != seconds {

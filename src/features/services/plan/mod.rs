@@ -3,8 +3,9 @@
 //! [`desired`] computes the whole load balancer from the Service, its EndpointSlices and the cloud's [`capabilities`],
 //! with the help of [`annotations`], [`node_members`], `members`, [`exposure`], [`external_ips`] and `size`.
 //! [`sharing`] then merges the plans of Services with the same floating IP. [`steps`] compares the result with what
-//! Octavia has and picks the next call, [`requests`] builds the request, and [`repairs`] limits how often broken parts
-//! are replaced. The controller plans again after every call, so changes that arrive in the meantime are merged.
+//! Octavia has and picks the next call, [`batches`] may widen that to several members, [`requests`] builds the request,
+//! and [`repairs`] limits how often broken parts are replaced. The controller plans again after every call, so changes
+//! that arrive in the meantime are merged.
 //!
 //! [`floating_source`] picks the network of a floating IP, [`status`] says what the Service's status shows,
 //! [`draining`] keeps the connections of removed members open, and [`cloud_provider`] recognises what
@@ -16,6 +17,7 @@
 
 pub mod admission;
 pub mod annotations;
+pub mod batches;
 pub mod capabilities;
 pub mod cloud_provider;
 pub mod desired;

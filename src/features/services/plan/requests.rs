@@ -6,6 +6,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::annotations::{ListenerSettings, PREFIX};
+use super::batches::Batch;
 use super::desired::{DesiredListener, DesiredLoadBalancer, DesiredMember};
 use super::steps::{Part, Step};
 use crate::api::Id;
@@ -101,21 +102,22 @@ fn member(desired: &DesiredLoadBalancer, target: SocketAddr, member: &DesiredMem
 
 /// Returns the listeners, pools and members to include in the create call. That call cannot be interrupted, and the OVN
 /// provider works on no other load balancer until it is done. So on OVN it includes only a few members, and later steps
-/// add the rest.
+/// add the rest. They are all of the first address family, because we cannot know yet whether the second is served, and a
+/// release that does not serve it refuses the call halfway.
 fn children(desired: &DesiredLoadBalancer) -> Value {
     let is_ovn = desired.provider.is_ovn();
-    let pools_with_members = (OVN_MEMBERS_AT_CREATION / desired.vips.len().max(1)).min(desired.listeners.len()).max(1);
-    let members_per_family = (OVN_MEMBERS_AT_CREATION / (pools_with_members * desired.vips.len().max(1))).max(1);
+    let pools_with_members = desired.listeners.len().clamp(1, OVN_MEMBERS_AT_CREATION);
+    let is_first_family =
+        |target: &SocketAddr| desired.vips.first().is_some_and(|vip| vip.ip_address.is_ipv4() == target.is_ipv4());
     let whole_pool = |(index, desired_listener): (usize, &DesiredListener)| {
         let limit = match is_ovn {
             false => usize::MAX,
             true if desired.is_published_early() => usize::from(index == 0),
-            true if index < pools_with_members => members_per_family,
+            true if index < pools_with_members => OVN_MEMBERS_AT_CREATION / pools_with_members,
             true => 0,
         };
-        let family =
-            |is_v4| desired_listener.members.iter().filter(move |(target, _)| target.is_ipv4() == is_v4).take(limit);
-        let members = family(true).chain(family(false)).map(|(target, it)| member(desired, *target, it));
+        let members = desired_listener.members.iter().filter(|(target, _)| !is_ovn || is_first_family(target));
+        let members = members.take(limit).map(|(target, it)| member(desired, *target, it));
         merge_fields(pool(desired, desired_listener), json!({"members": members.collect::<Vec<_>>()}))
     };
     let pools = desired.listeners.iter().enumerate().map(whole_pool);
@@ -215,6 +217,14 @@ pub fn request<'a>(step: &Step<'a>, desired: &DesiredLoadBalancer, mark: &Mark) 
                 member(desired, *target, &DesiredMember { subnet, name: planned.name.clone() })
             });
             put(vec!["pools", it.id.as_str(), "members"], json!({"members": members.collect::<Vec<_>>()}))
+        }
+        Step::ChangeMembers(Batch { pool, listener, ref kept, ref added }) => {
+            let new = added.iter().filter_map(|target| Some(member(desired, *target, listener.members.get(target)?)));
+            let old = kept.iter().filter_map(|it| {
+                let as_it_is = DesiredMember { name: it.name.clone(), subnet: it.subnet_id.clone()? };
+                Some(member(desired, it.target(), &as_it_is))
+            });
+            put(vec!["pools", pool.id.as_str(), "members"], json!({"members": Vec::from_iter(new.chain(old))}))
         }
     }
 }

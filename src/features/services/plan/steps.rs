@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 
 use ipnet::IpNet;
 
+use super::batches::Batch;
 use super::desired::{DesiredListener, DesiredLoadBalancer};
 use super::requests::description;
 use crate::api::Id;
@@ -30,6 +31,7 @@ pub enum Step<'a> {
     AddMember(&'a Id, &'a DesiredListener, SocketAddr),
     RemoveMember(&'a Id, &'a Member),
     SetMembers(&'a Pool, &'a DesiredListener),
+    ChangeMembers(Batch<'a>),
     /// Deletes a broken part. If it is still needed, the next steps create it again.
     Replace(Part<'a>),
 }
@@ -88,7 +90,9 @@ impl<'a> Step<'a> {
     pub fn pool_of_members(&self) -> Option<&'a Id> {
         match *self {
             Self::AddMember(pool, ..) | Self::RemoveMember(pool, _) => Some(pool),
-            Self::SetMembers(pool, _) | Self::Replace(Part::Member(pool, _)) => Some(&pool.id),
+            Self::SetMembers(pool, _)
+            | Self::ChangeMembers(Batch { pool, .. })
+            | Self::Replace(Part::Member(pool, _)) => Some(&pool.id),
             _ => None,
         }
     }
@@ -96,6 +100,7 @@ impl<'a> Step<'a> {
     /// Whether clients may afterwards reach a backend that they could not reach before.
     pub fn adds_members(&self) -> bool {
         matches!(self, Self::Create | Self::CreateListener(.., Some(_)) | Self::AddMember(..) | Self::SetMembers(..))
+            || matches!(self, Self::ChangeMembers(batch) if !batch.added.is_empty())
     }
 
     /// Whether this step repairs something. Repairs need a backoff, because the same thing may fail again at once.
@@ -260,14 +265,16 @@ fn cause_to_rebuild(
     }
 }
 
+pub(super) fn is_broken(desired: &DesiredLoadBalancer, pool: &Pool, member: &Member) -> bool {
+    // Without a health monitor, this status means that the OVN provider failed to add the member.
+    let was_not_added =
+        desired.provider.is_ovn() && pool.healthmonitor_id.is_none() && member.operating_status == "ERROR";
+    member.state.has_failed() || was_not_added || !member.state.admin_state_up
+}
+
 fn broken_part<'a>(desired: &DesiredLoadBalancer, tree: &'a LoadBalancerTree) -> Option<Part<'a>> {
-    let is_broken = |pool: &Pool, member: &Member| {
-        // Without a health monitor, this status means that the OVN provider failed to add the member.
-        let was_not_added =
-            desired.provider.is_ovn() && pool.healthmonitor_id.is_none() && member.operating_status == "ERROR";
-        member.state.has_failed() || was_not_added || !member.state.admin_state_up
-    };
-    let member = |pool: &'a Pool| Some(Part::Member(pool, pool.members.iter().find(|it| is_broken(pool, it))?));
+    let member =
+        |pool: &'a Pool| Some(Part::Member(pool, pool.members.iter().find(|it| is_broken(desired, pool, it))?));
     let parents = tree.listeners.iter().map(Part::Listener).chain(tree.pools.iter().map(Part::Pool));
     let monitors = tree.pools.iter().filter_map(own_monitor).filter(|it| it.state.has_failed()).map(Part::Monitor);
     parents.filter(Part::has_failed).chain(tree.pools.iter().filter_map(member)).chain(monitors).next()
@@ -296,8 +303,8 @@ enum Urgency {
     Replaced,
 }
 
-/// Amphora reloads HAProxy after each call, so it gets all members in one batch. The OVN provider would reprocess every
-/// member of a batch, so there they are removed one at a time.
+/// Amphora reloads HAProxy after each call, so it gets all members in one batch. On the OVN provider they are removed one
+/// at a time, unless [`widen`](super::batches::widen) makes a batch of that.
 fn member_removal<'a>(
     desired: &DesiredLoadBalancer,
     pool: &'a Pool,
@@ -330,7 +337,7 @@ fn member_removal<'a>(
     removed.or_else(|| working().find(has_wrong_subnet)).map(|member| Step::RemoveMember(&pool.id, member))
 }
 
-fn missing_members<'a>(pool: &Pool, listener: &'a DesiredListener) -> impl Iterator<Item = &'a SocketAddr> {
+pub(super) fn missing_members<'a>(pool: &Pool, listener: &'a DesiredListener) -> impl Iterator<Item = &'a SocketAddr> {
     let present: BTreeSet<_> = pool.members.iter().map(Member::target).collect();
     listener.members.keys().filter(move |target| !present.contains(target))
 }

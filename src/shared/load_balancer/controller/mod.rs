@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::plan::provider::{Provider, choose_provider, with_provider_in_use};
+use super::plan::provider::{OVN, Provider, choose_provider, with_provider_in_use};
 use super::plan::waiting::{poll_interval, stuck_warning};
 use crate::api::Id;
 use crate::api::mark::Mark;
+use crate::api::neutron::PortOwnership;
 use crate::api::notices::WarningEvent;
 use crate::api::octavia::LoadBalancer;
-use crate::clients::openstack::{Error, Octavia};
+use crate::clients::openstack::{Error, Neutron, Octavia};
 use crate::config::{Balancers, Problem};
 
 /// How to search for a load balancer whose id is not recorded, as after a create call whose reply was lost.
@@ -59,6 +60,15 @@ pub async fn find_load_balancer(
         }
     }
     Ok(Lookup::Absent)
+}
+
+/// Returns a second address that Octavia lists for the load balancer, but that the OVN provider has ignored. A release
+/// that serves the address has made a port for it by the time that the load balancer is listed.
+pub async fn unserved_address(neutron: &Neutron, balancer: &LoadBalancer) -> Result<Option<IpAddr>, Error> {
+    let Some(vip) = balancer.additional_vips.first().filter(|_| balancer.provider == OVN) else { return Ok(None) };
+    let filters = [format!("ip_address={}", vip.ip_address), format!("subnet_id={}", vip.subnet_id)];
+    let ports: Vec<PortOwnership> = neutron.list(&filters.each_ref().map(|it| ("fixed_ips", &**it))).await?;
+    Ok(ports.is_empty().then_some(vip.ip_address))
 }
 
 /// How long we have been waiting for one load balancer.

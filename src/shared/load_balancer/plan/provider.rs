@@ -13,10 +13,15 @@ pub const OVN_ALGORITHM: &str = "SOURCE_IP_PORT";
 pub const PROXY_ALGORITHMS: [&str; 3] = [DEFAULT_ALGORITHM, "LEAST_CONNECTIONS", "SOURCE_IP"];
 pub const L7_ALTERNATIVE: &str =
     "Run Traefik behind a Service of type LoadBalancer, as the page traefik.md of Kuryr's manual shows";
+pub const NO_AFFINITY: &str = "the OVN provider has session affinity from OpenStack 2023.2";
+pub const NO_DUAL_STACK: &str = "the OVN provider serves a second address from OpenStack 2024.1";
 /// The minor version of Octavia's API 2 that introduced SCTP.
 const SCTP_SINCE: u32 = 23;
-/// The minor version that introduced additional VIPs, which dual stack needs.
+/// The minor version that introduced additional VIPs, which dual stack needs. A provider may still ignore them.
 const DUAL_STACK_SINCE: u32 = 26;
+/// The minor version of 2023.2, whose OVN provider is the first with session affinity. Earlier ones accept the setting
+/// and ignore it, which leaves no trace in any API. The provider runs inside Octavia and is released with it.
+const OVN_AFFINITY_SINCE: u32 = 27;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Provider {
@@ -24,6 +29,10 @@ pub struct Provider {
     pub algorithm: &'static str,
     pub has_sctp: bool,
     pub has_dual_stack: bool,
+    /// Whether the cloud's OVN provider has session affinity. It is not in the digest of a plan, where it would make an
+    /// upgrade read every load balancer again.
+    #[serde(skip)]
+    ovn_has_affinity: bool,
 }
 
 impl Provider {
@@ -31,6 +40,10 @@ impl Provider {
     /// Amphora.
     pub fn is_ovn(&self) -> bool {
         self.name == OVN
+    }
+
+    pub fn has_affinity(&self) -> bool {
+        !self.is_ovn() || self.ovn_has_affinity
     }
 
     /// The Amphora provider has several names, and switching between them is no reason to rebuild a load balancer.
@@ -90,7 +103,8 @@ pub fn choose_provider(
     let has = |since| minor_version.is_none_or(|minor| minor >= since);
     let has_sctp = has(SCTP_SINCE);
     let has_dual_stack = has(DUAL_STACK_SINCE);
-    Ok((Provider { name: (*name).into(), algorithm, has_sctp, has_dual_stack }, warning))
+    let ovn_has_affinity = has(OVN_AFFINITY_SINCE);
+    Ok((Provider { name: (*name).into(), algorithm, has_sctp, has_dual_stack, ovn_has_affinity }, warning))
 }
 
 pub fn algorithm_for(provider: &str, settings: &Balancers) -> &'static str {

@@ -32,7 +32,7 @@ impl OpenStack {
 fn answer(cloud: &mut Cloud, service: Service, path: &[&str], head: &Parts, body: &[u8]) -> Result<Reply> {
     let method = head.method.as_str();
     if (service, method, path) == (Service::Octavia, "GET", &[][..]) {
-        return Ok(octavia::versions());
+        return Ok(octavia::versions(cloud));
     }
     let path = path.strip_prefix(service.root()).ok_or_else(|| unknown_path(cloud, head))?;
     let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());

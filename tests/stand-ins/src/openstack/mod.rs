@@ -26,7 +26,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use self::call::Refusal;
 use self::cloud::Cloud;
-pub use self::options::{Backend, Options, Plugging, Release};
+pub use self::options::{Backend, OctaviaRelease, Options, Plugging, Release};
 pub use self::topology::Ids;
 
 /// A handle to one cloud. Its clones share that cloud.

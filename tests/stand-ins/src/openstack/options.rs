@@ -24,6 +24,17 @@ pub enum Plugging {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Release(pub u8, pub u8, pub u8);
 
+/// The release of Octavia and of its OVN provider, as the lab's `LAB_RELEASE` names them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OctaviaRelease {
+    /// Zed. Its provider ignores a load balancer's second address.
+    Oldest,
+    /// Its provider adds the members of a batch one by one, as the oldest does.
+    Default,
+    /// Its provider adds the members of a batch together.
+    Newest,
+}
+
 /// What a new cloud runs. The default is the usual lab: ML2/OVN, Octavia with the OVN provider, and no Barbican.
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -32,6 +43,8 @@ pub struct Options {
     /// Octavia's providers, of `ovn`, `amphora` and `octavia`. The first is the default. With none, the catalog has no
     /// Octavia.
     pub providers: Vec<&'static str>,
+    /// What differs between the releases of Octavia follows this.
+    pub octavia_release: OctaviaRelease,
     /// Whether the catalog has Barbican.
     pub barbican: bool,
     /// Neutron's option `max_allowed_address_pair`.
@@ -44,6 +57,7 @@ impl Default for Options {
             backend: Backend::Ovn,
             neutron: Release(26, 0, 3),
             providers: vec!["ovn"],
+            octavia_release: OctaviaRelease::Default,
             barbican: false,
             max_allowed_address_pairs: 10,
         }
@@ -51,6 +65,11 @@ impl Default for Options {
 }
 
 impl Options {
+    /// The usual lab with another release of Octavia.
+    pub fn with_octavia(octavia_release: OctaviaRelease) -> Self {
+        Self { octavia_release, ..Self::default() }
+    }
+
     /// The lab in which Ingresses work: ML2/OVS, Octavia with Amphora, and Barbican.
     pub fn amphora() -> Self {
         Self { backend: Backend::Ovs, providers: vec!["amphora", "octavia"], barbican: true, ..Self::default() }

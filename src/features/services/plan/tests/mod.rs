@@ -2,6 +2,7 @@
 
 mod addresses;
 mod annotations;
+mod batches;
 mod desired;
 mod draining;
 mod floating_ip;

@@ -31,11 +31,11 @@ impl Model {
         self.rows.iter().filter(move |row| row["kind"] == kind)
     }
 
-    fn first(&mut self, kind: &str) -> &mut Value {
+    pub(super) fn first(&mut self, kind: &str) -> &mut Value {
         self.rows.iter_mut().find(|row| row["kind"] == kind).unwrap()
     }
 
-    fn add(&mut self, kind: &str, parent: &Value, fields: &Value) {
+    pub(super) fn add(&mut self, kind: &str, parent: &Value, fields: &Value) {
         self.created += 1;
         let id = json!(format!("{kind}-{}", self.created));
         let mut row = json!({"id": id, "kind": kind, "parent": parent, "provisioning_status": "ACTIVE",
@@ -124,7 +124,7 @@ pub(super) fn serving(case: &Case) -> Model {
     model
 }
 
-fn with_pods(provider: &'static str, numbers: impl IntoIterator<Item = u8>) -> Case {
+pub(super) fn with_pods(provider: &'static str, numbers: impl IntoIterator<Item = u8>) -> Case {
     let addresses = Vec::from_iter(numbers.into_iter().map(|n| format!("10.244.1.{n}")));
     on(provider).ready(&Vec::from_iter(addresses.iter().map(String::as_str)))
 }

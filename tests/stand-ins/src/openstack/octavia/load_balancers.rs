@@ -38,7 +38,7 @@ pub fn create(cloud: &mut Cloud, caller: &Caller, given: &Value) -> Result<Strin
     }
     // The OVN provider reports the load balancer as ACTIVE while it still works on the children.
     if provider == providers::OVN {
-        rest.prolong(cloud);
+        rest.prolong(cloud, 1);
     }
     own.start(cloud, Kind::LoadBalancer);
     rest.queue(cloud);

@@ -12,6 +12,7 @@ use crate::openstack::call::{Refusal, Reply, Result};
 use crate::openstack::cloud::Cloud;
 use crate::openstack::fields::{Fields, changed, take};
 use crate::openstack::kind::Kind;
+use crate::openstack::options::OctaviaRelease;
 
 /// Octavia keeps the address of the metadata service from its members.
 const RESERVED: &str = "169.254.169.254";
@@ -50,6 +51,7 @@ pub fn replace_all(cloud: &mut Cloud, pool: &str, body: &Value) -> Result<Reply>
     let present = tree::children(cloud, found, Kind::Member).map(|member| (target(member), member.id().to_owned()));
     let present = BTreeMap::from_iter(present);
     let load_balancer = load_balancer_of(found).to_owned();
+    let is_one_by_one = providers::is_ovn(cloud, found) && cloud.options.octavia_release != OctaviaRelease::Newest;
     let mut job = provisioning::lock(cloud, &load_balancer)?;
     job.lock_pool(cloud, pool)?;
     if wanted.is_empty() && present.is_empty() {
@@ -61,9 +63,8 @@ pub fn replace_all(cloud: &mut Cloud, pool: &str, body: &Value) -> Result<Reply>
     if targets.len() < wanted.len() {
         return Err(invalid("Member must be updated only once in the same request."));
     }
-    for (_, id) in present.iter().filter(|(target, _)| !targets.contains(target)) {
-        job.mark(cloud, Kind::Member, id, "PENDING_DELETE")?;
-    }
+    let mut new = Vec::new();
+    let mut old = Vec::new();
     for given in wanted {
         if let Some(id) = present.get(&target(given)) {
             let mut changes = given.clone();
@@ -72,13 +73,28 @@ pub fn replace_all(cloud: &mut Cloud, pool: &str, body: &Value) -> Result<Reply>
             }
             let row = updated(cloud.store.get(Kind::Member, id)?, &changes)?;
             cloud.store.put(Kind::Member, row);
-            job.mark(cloud, Kind::Member, id, "PENDING_UPDATE")?;
+            old.push((id.clone(), "PENDING_UPDATE"));
         } else {
-            let id = add(cloud, pool, given)?;
-            job.mark(cloud, Kind::Member, &id, "PENDING_CREATE")?;
+            new.push((add(cloud, pool, given)?, "PENDING_CREATE"));
+        }
+    }
+    let departed = present.into_iter().filter(|(target, _)| !targets.contains(target));
+    // A provider that works one by one unlocks the load balancer after the first member.
+    let mut later = Vec::new();
+    for (turn, (id, status)) in
+        (0..).zip(new.into_iter().chain(old).chain(departed.map(|(_, id)| (id, "PENDING_DELETE"))))
+    {
+        if is_one_by_one && turn > 0 {
+            let mut own = provisioning::Job::new(cloud, &load_balancer);
+            own.prolong(cloud, turn);
+            own.mark(cloud, Kind::Member, &id, status)?;
+            later.push(own);
+        } else {
+            job.mark(cloud, Kind::Member, &id, status)?;
         }
     }
     job.start(cloud, Kind::Member);
+    later.into_iter().for_each(|job| job.queue(cloud));
     Ok(Reply::new(202, Value::Null))
 }
 

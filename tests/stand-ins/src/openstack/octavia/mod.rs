@@ -23,8 +23,7 @@ use super::cloud::Cloud;
 use super::fields::{Fields, fill, public, too_long};
 use super::kind::{Kind, Service};
 use super::listing::{self, as_stored};
-
-const NEWEST_MINOR_VERSION: u32 = 28;
+use super::options::OctaviaRelease;
 
 pub struct State {
     pub provisioning_time: Duration,
@@ -49,10 +48,14 @@ impl Default for State {
     }
 }
 
-pub fn versions() -> Reply {
-    let status = |minor| if minor == NEWEST_MINOR_VERSION { "CURRENT" } else { "SUPPORTED" };
-    let versions =
-        (0..=NEWEST_MINOR_VERSION).map(|minor| json!({"id": format!("v2.{minor}"), "status": status(minor)}));
+pub fn versions(cloud: &Cloud) -> Reply {
+    let newest = match cloud.options.octavia_release {
+        OctaviaRelease::Oldest => 26,
+        OctaviaRelease::Default => 28,
+        OctaviaRelease::Newest => 30,
+    };
+    let status = |minor| if minor == newest { "CURRENT" } else { "SUPPORTED" };
+    let versions = (0..=newest).map(|minor| json!({"id": format!("v2.{minor}"), "status": status(minor)}));
     Reply::under(200, "versions", versions.collect())
 }
 

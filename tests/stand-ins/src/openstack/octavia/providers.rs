@@ -1,5 +1,7 @@
 //! Octavia's providers, and what each of them refuses.
 
+use std::net::IpAddr;
+
 use serde_json::{Value, json};
 
 use super::load_balancer_of;
@@ -8,6 +10,7 @@ use crate::openstack::call::{Refusal, Reply, Result};
 use crate::openstack::cloud::Cloud;
 use crate::openstack::fields::Fields;
 use crate::openstack::kind::Kind;
+use crate::openstack::options::OctaviaRelease;
 
 pub const OVN: &str = "ovn";
 
@@ -37,8 +40,9 @@ pub fn check(cloud: &Cloud, kind: Kind, row: &Value) -> Result<()> {
     objection(cloud, load_balancer, kind, row).map_or(Ok(()), |why| Err(refusal("option", why)))
 }
 
-fn ovn_objection(_: &Cloud, load_balancer: &Value, kind: Kind, row: &Value) -> Option<String> {
+fn ovn_objection(cloud: &Cloud, load_balancer: &Value, kind: Kind, row: &Value) -> Option<String> {
     let persistence = row["session_persistence"].optional("type");
+    let served = if cloud.options.octavia_release == OctaviaRelease::Oldest { 1 } else { usize::MAX };
     let unsupported = match kind {
         Kind::Listener | Kind::Pool if !["TCP", "UDP", "SCTP"].contains(&row.text("protocol")) => {
             format!("{} protocol", row.text("protocol"))
@@ -51,7 +55,7 @@ fn ovn_objection(_: &Cloud, load_balancer: &Value, kind: Kind, row: &Value) -> O
         Kind::HealthMonitor if !["TCP", "UDP-CONNECT"].contains(&row.text("type")) => {
             format!("{} health monitor type", row.text("type"))
         }
-        Kind::Member if !has_vip_for(load_balancer, row) => {
+        Kind::Member if !has_vip_for(vips(load_balancer).take(served), row) => {
             "mixing IPv4/IPv6 configuration within the same Load Balancer.".into()
         }
         _ => return None,
@@ -65,7 +69,9 @@ fn amphora_objection(cloud: &Cloud, load_balancer: &Value, kind: Kind, row: &Val
         Kind::Pool if row["lb_algorithm"] == "SOURCE_IP_PORT" => {
             Some("Amphora provider does not support SOURCE_IP_PORT algorithm.".into())
         }
-        Kind::Member if ["UDP", "SCTP"].contains(&parents_protocol(Kind::Pool)) && !has_vip_for(load_balancer, row) => {
+        Kind::Member
+            if ["UDP", "SCTP"].contains(&parents_protocol(Kind::Pool)) && !has_vip_for(vips(load_balancer), row) =>
+        {
             let protocol = parents_protocol(Kind::Pool);
             Some(format!(
                 "This provider doesn't support mixing IPv4 and IPv6 addresses for its VIP and members in \
@@ -79,6 +85,6 @@ fn amphora_objection(cloud: &Cloud, load_balancer: &Value, kind: Kind, row: &Val
     }
 }
 
-fn has_vip_for(load_balancer: &Value, member: &Value) -> bool {
-    vips(load_balancer).any(|vip| member.address("address").is_some_and(|address| address.is_ipv4() == vip.is_ipv4()))
+fn has_vip_for(mut vips: impl Iterator<Item = IpAddr>, member: &Value) -> bool {
+    vips.any(|vip| member.address("address").is_some_and(|address| address.is_ipv4() == vip.is_ipv4()))
 }

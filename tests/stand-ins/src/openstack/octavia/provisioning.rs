@@ -55,9 +55,9 @@ impl Job {
         Ok(())
     }
 
-    /// Makes the job take twice the usual time.
-    pub(super) fn prolong(&mut self, cloud: &Cloud) {
-        self.due += cloud.octavia.provisioning_time;
+    /// Makes the job wait for this many others of the usual length.
+    pub(super) fn prolong(&mut self, cloud: &Cloud, others: u32) {
+        self.due += cloud.octavia.provisioning_time * others;
     }
 
     /// Call this only once nothing can refuse the write. `written` is the kind that the call was about.

@@ -8,6 +8,7 @@ use crate::openstack::cloud::Cloud;
 use crate::openstack::fields::{Fields, fill};
 use crate::openstack::kind::Kind;
 use crate::openstack::neutron::{ports, quotas};
+use crate::openstack::options::OctaviaRelease;
 
 /// Finds or creates the ports, and fills in the VIP fields of a new load balancer.
 pub fn provide(cloud: &mut Cloud, row: &mut Value) -> Result<()> {
@@ -27,7 +28,8 @@ pub fn provide(cloud: &mut Cloud, row: &mut Value) -> Result<()> {
     let id = row.id().to_owned();
     let mut held = Vec::new();
     if row["provider"] == providers::OVN {
-        for (index, request) in requests.iter().enumerate() {
+        let served = if cloud.options.octavia_release == OctaviaRelease::Oldest { 1 } else { requests.len() };
+        for (index, request) in requests.iter().enumerate().take(served) {
             let name =
                 if index == 0 { format!("ovn-lb-vip-{id}") } else { format!("ovn-lb-vip-additional-{index}-{id}") };
             held.push(create(cloud, row, json!({"name": name, "fixed_ips": [request]}))?);
@@ -47,6 +49,8 @@ pub fn provide(cloud: &mut Cloud, row: &mut Value) -> Result<()> {
         vip["port_id"] = port.as_str().into();
         vips.push(vip);
     }
+    // Octavia lists an address that the provider has ignored, too.
+    vips.extend(requests.into_iter().skip(held.len()));
     let first = vips.remove(0);
     row.merge(json!({
         "vip_address": first["ip_address"], "vip_port_id": first["port_id"], "additional_vips": vips,
