@@ -138,7 +138,7 @@ test-oldest: root deb stand-ins lab-image $(VENV)/installed ## Send traffic thro
 	TEST_LAB_RELEASE=oldest $(PYTEST) @$(RELEASES)/every-feature.txt $(RELEASES)/test_oldest.py
 
 test-newest: root deb stand-ins lab-image $(VENV)/installed ## Send traffic through every feature on the newest Neutron and Octavia (root)
-	TEST_LAB_RELEASE=newest $(PYTEST) @$(RELEASES)/every-feature.txt $(RELEASES)/test_newest.py
+	TEST_LAB_RELEASE=newest $(PYTEST) @$(RELEASES)/every-feature.txt @$(RELEASES)/newest.txt
 
 conformance: root deb lab-image ## Build Kubernetes' own network tests and run them on a fresh lab; takes CONFORMANCE_ARGS (root)
 	@tools/apt-install dpkg-dev python3

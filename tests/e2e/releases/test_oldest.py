@@ -3,6 +3,7 @@
 import pytest
 from support.lab import SHARE, kuryrctl, vm
 from support.pods import Host
+from support.published import annotations, await_nodes, publish
 from support.services import DUAL
 
 pytestmark = pytest.mark.releases
@@ -52,3 +53,11 @@ def test_only_the_nodes_honour_session_affinity_and_the_service_is_told(pods, se
     services.await_event("FieldNotHonoured", "sessionAffinity")
     (finding,) = findings("Session affinity")
     assert "2023.2" in finding["detail"]
+
+
+def test_a_service_that_asks_for_a_health_monitor_is_served_without_one_and_is_told(pods, services, outside):
+    services.backend("one")
+    outside.await_replies({"one"}, publish(services, metadata=annotations(enable_health_monitor="true")))
+    await_nodes(services)
+    services.await_event("FieldNotHonoured", "enable-health-monitor")
+    assert [pool.get("healthmonitor_id") for pool in services.children("pools")] == [None]

@@ -29,7 +29,7 @@ use crate::api::{Id, digest};
 use crate::config::{Grants, Services};
 use crate::features::policy::plan::Restrictions;
 use crate::shared::floating_ip::plan::FloatingIpSpec;
-use crate::shared::load_balancer::plan::provider::{NO_AFFINITY, NO_DUAL_STACK, Provider};
+use crate::shared::load_balancer::plan::provider::{NO_AFFINITY, NO_DUAL_STACK, NO_MONITORS, Provider};
 
 const MAX_OVN_AFFINITY_SECONDS: u32 = 65_535;
 
@@ -229,6 +229,9 @@ pub fn desired_load_balancer(inputs: &Inputs<'_>) -> DesiredLoadBalancer {
     let is_published = is_ours_to_publish(service, &settings.balancers);
     let is_ovn = capabilities.provider.is_ovn();
     let mut annotations = read_annotations(service, is_published, is_ovn, &inputs.grants.certificates, &mut notices);
+    if !capabilities.provider.has_health_monitors() && annotations.probes.take().is_some() {
+        notices.add_about(NOT_HONOURED, &format!("{PREFIX}enable-health-monitor"), NO_MONITORS);
+    }
     if is_ovn && inputs.restrictions.needs_client_addresses && annotations.probes.take().is_some() {
         let why = "the backends' NetworkPolicies would refuse OVN's probes. Remove the annotation";
         notices.add_about(NOT_HONOURED, &format!("{PREFIX}enable-health-monitor"), why);

@@ -14,14 +14,16 @@ pub const PROXY_ALGORITHMS: [&str; 3] = [DEFAULT_ALGORITHM, "LEAST_CONNECTIONS",
 pub const L7_ALTERNATIVE: &str =
     "Run Traefik behind a Service of type LoadBalancer, as the page traefik.md of Kuryr's manual shows";
 pub const NO_AFFINITY: &str = "the OVN provider has session affinity from OpenStack 2023.2";
+pub const NO_MONITORS: &str = "the OVN provider's health monitors are usable from OpenStack 2023.2";
 pub const NO_DUAL_STACK: &str = "the OVN provider serves a second address from OpenStack 2024.1";
 /// The minor version of Octavia's API 2 that introduced SCTP.
 const SCTP_SINCE: u32 = 23;
 /// The minor version that introduced additional VIPs, which dual stack needs. A provider may still ignore them.
 const DUAL_STACK_SINCE: u32 = 26;
-/// The minor version of 2023.2, whose OVN provider is the first with session affinity. Earlier ones accept the setting
-/// and ignore it, which leaves no trace in any API. The provider runs inside Octavia and is released with it.
-const OVN_AFFINITY_SINCE: u32 = 27;
+/// The minor version of 2023.2. The OVN provider runs inside Octavia and is released with it, so this stands in for two
+/// faults that we cannot try out. Earlier providers accept session affinity and ignore it, which leaves no trace in any
+/// API. And Zed's never finishes the call that creates a health monitor, which holds up the whole load balancer.
+const MATURE_OVN_SINCE: u32 = 27;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Provider {
@@ -29,10 +31,10 @@ pub struct Provider {
     pub algorithm: &'static str,
     pub has_sctp: bool,
     pub has_dual_stack: bool,
-    /// Whether the cloud's OVN provider has session affinity. It is not in the digest of a plan, where it would make an
+    /// Whether Octavia is at least [`MATURE_OVN_SINCE`]. It is not in the digest of a plan, where it would make an
     /// upgrade read every load balancer again.
     #[serde(skip)]
-    ovn_has_affinity: bool,
+    is_ovn_mature: bool,
 }
 
 impl Provider {
@@ -43,7 +45,11 @@ impl Provider {
     }
 
     pub fn has_affinity(&self) -> bool {
-        !self.is_ovn() || self.ovn_has_affinity
+        !self.is_ovn() || self.is_ovn_mature
+    }
+
+    pub fn has_health_monitors(&self) -> bool {
+        !self.is_ovn() || self.is_ovn_mature
     }
 
     /// The Amphora provider has several names, and switching between them is no reason to rebuild a load balancer.
@@ -103,8 +109,8 @@ pub fn choose_provider(
     let has = |since| minor_version.is_none_or(|minor| minor >= since);
     let has_sctp = has(SCTP_SINCE);
     let has_dual_stack = has(DUAL_STACK_SINCE);
-    let ovn_has_affinity = has(OVN_AFFINITY_SINCE);
-    Ok((Provider { name: (*name).into(), algorithm, has_sctp, has_dual_stack, ovn_has_affinity }, warning))
+    let is_ovn_mature = has(MATURE_OVN_SINCE);
+    Ok((Provider { name: (*name).into(), algorithm, has_sctp, has_dual_stack, is_ovn_mature }, warning))
 }
 
 pub fn algorithm_for(provider: &str, settings: &Balancers) -> &'static str {
