@@ -31,15 +31,22 @@ pub async fn flush(run_dir: &Path, is_userspace: bool, flows: impl Iterator<Item
         UnixStream::connect(&socket).await.doing(format!("open {}", socket.display()))?.into_split();
     let mut replies = FramedRead::new(replies, Framing::default());
     let datapath = if is_userspace { "netdev@ovs-netdev" } else { "system@ovs-system" };
-    let mut outcome = Ok(());
-    for Flows { service, member } in flows {
-        let params = [datapath, &tuple("dst", *service), &tuple("src", *member)];
+    let mut refusal_of = async |params: &[&str]| {
         let request = json!({"id": 0, "method": "dpctl/flush-conntrack", "params": params});
         requests.write_all(request.to_string().as_bytes()).await.doing("write to ovs-vswitchd")?;
         let reply = tokio::time::timeout(TIMEOUT, replies.next()).await.ok().flatten();
         let reply = reply.ok_or("it does not answer").doing("reach ovs-vswitchd")?.doing("read from ovs-vswitchd")?;
-        if let Some(error) = reply["error"].as_str() {
-            let cause = error.lines().next().unwrap_or_default();
+        Ok::<_, Error>(reply["error"].as_str().map(|error| error.lines().next().unwrap_or_default().to_owned()))
+    };
+    let mut outcome = Ok(());
+    for Flows { service, member } in flows {
+        let params = [datapath, &tuple("dst", *service), &tuple("src", *member)];
+        let mut refusal = refusal_of(&params).await?;
+        // Open vSwitch 3.1.0 takes the datapath's name for a tuple. Without the name, it flushes its only datapath.
+        if refusal.as_ref().is_some_and(|cause| cause.contains(datapath)) {
+            refusal = refusal_of(&params[1..]).await?;
+        }
+        if let Some(cause) = refusal {
             outcome = outcome.and(Err(Error(format!("ovs-vswitchd refused: {cause}"))));
         }
     }
