@@ -52,6 +52,12 @@ fn a_provider_that_adds_members_one_by_one_gets_no_second_batch() {
 }
 
 #[test]
+fn the_oldest_provider_gets_no_batch_on_trial() {
+    let world = world_with(OctaviaRelease::Oldest);
+    assert_eq!(methods_to_reach(&serving_one(&world, "ClusterIP"), 1..8), ["POST"; 6]);
+}
+
+#[test]
 fn a_large_pool_gets_no_batch_on_trial() {
     let world = world_with(OctaviaRelease::Newest);
     let shop = serving_one(&world, "ClusterIP");

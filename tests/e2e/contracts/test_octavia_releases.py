@@ -43,6 +43,7 @@ def test_the_oldest_lists_a_second_address_that_has_no_port_and_takes_no_members
 
 
 def test_only_the_newest_has_added_all_members_of_a_batch_when_it_unlocks(release, octavia, project, balancer):
+    """The oldest is too quick for a poll to tell, so `make test-oldest` leaves this test out."""
     pool = balancer.settle()["pools"][0]["id"]
     members = [{"address": f"10.9.0.{n}", "protocol_port": 8080, "subnet_id": project.v4} for n in range(101, 109)]
     assert octavia.send(f"pools/{pool}/members", "PUT", {"members": members}).status == 202

@@ -77,7 +77,7 @@ fn batch<'a>(
     let is_plain = |member: &Member| member.subnet_id.is_some() && !is_broken(desired, pool, member);
     let is_monitored = pool.healthmonitor_id.is_some() || listener.probes.is_some();
     let has_order = !listener.still_serving.is_empty() || desired.floating_ip.is_requested();
-    if is_monitored || has_order || !pool.members.iter().all(is_plain) {
+    if !desired.provider.may_try_batches() || is_monitored || has_order || !pool.members.iter().all(is_plain) {
         return None;
     }
     let all = Vec::from_iter(&pool.members);

@@ -20,8 +20,8 @@ pub const NO_DUAL_STACK: &str = "the OVN provider serves a second address from O
 const SCTP_SINCE: u32 = 23;
 /// The minor version that introduced additional VIPs, which dual stack needs. A provider may still ignore them.
 const DUAL_STACK_SINCE: u32 = 26;
-/// The minor version of 2023.2. The OVN provider runs inside Octavia and is released with it, so this stands in for two
-/// faults that we cannot try out. Earlier providers accept session affinity and ignore it, which leaves no trace in any
+/// The minor version of 2023.2. The OVN provider runs inside Octavia and is released with it, so this stands in for
+/// what we cannot try out. Earlier providers accept session affinity and ignore it, which leaves no trace in any
 /// API. And Zed's never finishes the call that creates a health monitor, which holds up the whole load balancer.
 const MATURE_OVN_SINCE: u32 = 27;
 
@@ -50,6 +50,12 @@ impl Provider {
 
     pub fn has_health_monitors(&self) -> bool {
         !self.is_ovn() || self.is_ovn_mature
+    }
+
+    /// Whether a batch can show how the OVN provider works. Before 2023.2 its reports are so short that members which
+    /// come one by one look as if they came together.
+    pub fn may_try_batches(&self) -> bool {
+        self.is_ovn() && self.is_ovn_mature
     }
 
     /// The Amphora provider has several names, and switching between them is no reason to rebuild a load balancer.
