@@ -38,9 +38,10 @@ def test_status_never_fails_while_the_daemon_or_open_vswitch_restarts(pods, undo
 
 
 def test_a_policy_lets_replies_through_where_groups_are_stateless_by_default(pods, create, undo):
-    path, kind = "security-groups-default-statefulness", "security_groups_default_statefulness"
-    setting = neutron(path, "POST", {kind: {"project_id": ids()["PROJECT"], "stateful": False}})[kind]
-    undo.callback(neutron, f"{path}/{setting['id']}", "DELETE")
+    # Neutron 29.0.0 answers 500 to the call that makes this setting.
+    table = "security_groups_default_statefulness"
+    undo.callback(sh, "control", f"mariadb neutron -e 'delete from {table}'")
+    sh("control", f"mariadb neutron -e 'insert into {table} (id, stateful) values (uuid(), false)'")
     assert create("security_group", name="probe")["stateful"] is False
     before = set(policies.groups())
     policies.start_server(pods, "web", role="web")
