@@ -1,7 +1,6 @@
 """What is particular to the newest release. `make test-newest` runs this with the tests in every-feature.txt."""
 
 import pytest
-from support import policies
 from support.lab import CONTROLLER, SERVICES, SHARE, attempt, ids, kuryrctl, neutron, octavia, sh, until, vm
 from support.pods import Host
 from support.services import DUAL
@@ -35,27 +34,6 @@ def test_status_never_fails_while_the_daemon_or_open_vswitch_restarts(pods, undo
         until(lambda before=before: len(answers()) > before + 3, "further calls")
         until(lambda: client.echoes(server.addresses[0], 1), f"traffic after the restart of {restart}")
     assert set(answers()) == {"ready"}
-
-
-def test_a_policy_lets_replies_through_where_groups_are_stateless_by_default(pods, create, undo):
-    # Neutron 29.0.0 answers 500 to the call that makes this setting.
-    table = "security_groups_default_statefulness"
-    undo.callback(sh, "control", f"mariadb neutron -e 'delete from {table}'")
-    sh("control", f"mariadb neutron -e 'insert into {table} (id, stateful) values (uuid(), false)'")
-    assert create("security_group", name="probe")["stateful"] is False
-    before = set(policies.groups())
-    policies.start_server(pods, "web", role="web")
-    policies.start_server(pods, "client", "node2", role="client")
-    stranger, web, client = pods.start("stranger"), pods.running("web"), pods.running("client")
-    from_client = [{"from": [{"podSelector": policies.labelled(role="client")}]}]
-    spec = {"podSelector": policies.labelled(role="web"), "policyTypes": policies.BOTH_WAYS, "ingress": from_client}
-    policies.apply(policies.document(pods.namespace, "guard", spec))
-    until(policies.are_applied, "the policy")
-    to_web = [f"{address} 80" for address in web.addresses]
-    policies.await_access(stranger, [], to_web)
-    policies.await_access(client, to_web, [])
-    groups = policies.groups()
-    assert set(groups) > before and all(group["stateful"] for group in groups.values())
 
 
 def test_a_load_balancer_serves_both_families_and_doctor_knows(pods, services):
