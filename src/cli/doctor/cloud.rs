@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use super::provider::OvnChecker;
 use super::rights::Usage;
 use super::{plan, rights};
 use crate::api::Id;
@@ -269,12 +270,16 @@ impl<'a> CloudChecker<'a> {
 
     async fn provider(&self, service_subnets: Vec<Subnet>) -> CheckResult {
         let settings = &self.settings.services.balancers;
+        let octavia = &Octavia::new(self.session.clone());
         let in_use = self.balancers.iter().map(KuryrLoadBalancer::provider);
-        let (provider, warning) = find_provider(&Octavia::new(self.session.clone()), settings, in_use).await?;
+        let (provider, warning) = find_provider(octavia, settings, in_use).await?;
         let mut found = vec![
             warning.map_or(Passed.on("Octavia", format!("provider {}", provider.name)), |it| Warning.on("Octavia", it)),
         ];
-        if !provider.is_ovn() {
+        if provider.is_ovn() {
+            let checker = OvnChecker { neutron: &self.neutron, octavia, settings, defaults: &self.defaults };
+            found.extend(checker.check(&provider, &service_subnets, &self.balancers).await?);
+        } else {
             let sources = match settings.members_on_own_subnet {
                 true => self.finder().find_all(&self.settings.pods.subnets).await?,
                 false => service_subnets,

@@ -6,6 +6,7 @@ mod cluster;
 mod files;
 mod node;
 pub mod plan;
+mod provider;
 pub mod rights;
 
 use std::path::Path;

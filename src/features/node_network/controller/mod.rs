@@ -19,7 +19,7 @@ use tracing::info;
 
 use self::pairs::KnownLimits;
 use super::plan::kube_proxy::LoadBalancerCoverage;
-use super::plan::pairs::{Pairs, Sources};
+use super::plan::pairs::{Pairs, Sources, as_sources};
 use super::plan::port::routed_ranges;
 use super::plan::{kube_proxy, port as plan};
 use crate::api::kuryr_load_balancer::KuryrLoadBalancer;
@@ -437,7 +437,7 @@ impl<'a> NodeNetwork<'a> {
             sources.pods = network.subnets.iter().map(|it| it.cidr).chain(desired.chosen_ranges.clone()).collect();
         }
         if any_source {
-            sources.clients = plan::everybody(network);
+            sources.clients = plan::everybody(network).into_iter().flat_map(as_sources).collect();
         }
         let Pairs { shown_clients, hidden_clients, .. } = self.update_node_port(node, &port, group, sources).await?;
         let any_source = !shown_clients.is_empty() && hidden_clients.is_empty();

@@ -13,6 +13,14 @@ use crate::api::prefixes::{overlap, subtract};
 /// Neutron picks among a subnet's lowest free addresses, so most pods are within the first 2^11.
 const BUSY_BITS: u8 = 11;
 const GLOBAL_UNICAST: IpNet = IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::new(0x2000, 0, 0, 0, 0, 0, 0, 0), 3));
+const LOWER_HALF: IpNet = IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 1));
+const UNIQUE_LOCAL: IpNet = IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::new(0xfc00, 0, 0, 0, 0, 0, 0, 0), 7));
+
+/// Returns the prefixes that stand for all clients of one family. Neutron 29 refuses `::/0`, because that contains the
+/// multicast range, although it accepts `0.0.0.0/0`.
+pub fn as_sources(everybody: IpNet) -> Vec<IpNet> {
+    if everybody.addr().is_ipv4() { vec![everybody] } else { vec![LOWER_HALF, UNIQUE_LOCAL] }
+}
 
 /// The ranges from which a node's port should be able to send.
 #[derive(Default)]
@@ -54,10 +62,9 @@ pub fn plan(sources: &Sources, limits: &Limits) -> Pairs {
         let host_bits = part.max_prefix_len() - part.prefix_len();
         if overlap(busy, part) { (false, u8::MAX - host_bits) } else { (true, host_bits) }
     });
-    let clients = parts_in_order(&sources.clients, &holes, |_, part| {
-        let is_unlikely = part.addr().is_ipv6() && !overlap(part, GLOBAL_UNICAST);
-        (is_unlikely, part.prefix_len())
-    });
+    let mut clients = parts_in_order(&sources.clients, &holes, |_, part| (false, part.prefix_len()));
+    // Few clients have an IPv6 address that is not global, so those ranges come last.
+    clients.sort_by_key(|part| part.addr().is_ipv6() && !overlap(*part, GLOBAL_UNICAST));
 
     let mut allowed = BTreeSet::from_iter(sources.services.iter().copied());
     let needed = BTreeSet::from_iter(allowed.iter().chain(&pods).chain(&clients)).len();

@@ -44,9 +44,10 @@ fn diagnose(error: &openstack::Error) -> (&'static str, String) {
         _ if error.has_status(StatusCode::FORBIDDEN) && message.contains("Quota") => {
             (QUOTA_EXCEEDED, "Raise the project's quota with `openstack loadbalancer quota set`.")
         }
-        _ if error.has_status(StatusCode::FORBIDDEN) => {
-            ("KuryrEnsureLBError", "Give the user in [neutron] the role member or load-balancer_member.")
-        }
+        _ if error.has_status(StatusCode::FORBIDDEN) => (
+            "KuryrEnsureLBError",
+            "The cloud's administrator can give Kuryr's user the role member or load-balancer_member.",
+        ),
         _ if error.is_outage() && !error.has_status(StatusCode::NOT_IMPLEMENTED) => {
             (UNAVAILABLE, "The call is retried until it works.")
         }
