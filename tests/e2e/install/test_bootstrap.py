@@ -157,8 +157,11 @@ def test_a_pod_reaches_a_service(cluster):
     for address in addresses:
         client.await_replies({"one"}, address)
     for machine in SERVICES:
-        code, said = kuryrctl("doctor --strict", machine)
-        assert code == 0, said
+        said = kuryrctl("doctor", machine)[1]
+        found = said.get("controller", []) + said.get("daemon", [])
+        complaints = {(it["subject"], it["verdict"]) for it in found if it["verdict"] in ("warning", "failed")}
+        # The lab's API server is on no node, which doctor rightly says once the nodes have their ports.
+        assert found and complaints <= {(f"API server {CONTROL}", "warning")}, found
 
 
 def test_the_user_is_no_admin_and_a_pod_that_needs_one_is_told(cluster):
